@@ -1,0 +1,88 @@
+"""Starting the real engine, and holding its answers to those of transformers."""
+
+import gc
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from vllm_attn_plugin import settings
+
+# How far log-probabilities and embeddings may be from those of transformers in float32.
+TOLERANCE = {"float32": 1e-3, "float16": 5e-2}
+
+
+def dtype_for(kernel):
+    """The vendors' fused operators take no float32."""
+    return "float32" if kernel in ("torch", "triton") else "float16"
+
+
+@contextmanager
+def engine(model, kernel="torch", *, strict=True, **options):
+    """An in-process `LLM` on `kernel`. It is strict, so a fallback cannot pass for the kernel."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    defaults = {
+        "dtype": dtype_for(kernel),
+        "max_model_len": 512,
+        "kv_cache_memory_bytes": 2**27,
+        "max_num_seqs": 16,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(settings.BACKEND_VARIABLE, kernel)
+        patch.setenv(settings.STRICT_VARIABLE, str(int(strict)))
+        llm = LLM(str(model), **(defaults | options))
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
+            gc.collect()
+
+
+def engine_config(model, **options):
+    """The configuration that start-up would build, with no weights loaded."""
+    from vllm import EngineArgs
+
+    return EngineArgs(str(model), **({"max_model_len": 512} | options)).create_engine_config()
+
+
+def generate(llm, prompts, max_tokens=8):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0)
+    return llm.generate(prompts, greedy, use_tqdm=False)
+
+
+def token_prompts(*lengths, vocabulary=200):
+    random = torch.Generator().manual_seed(0)
+    return [
+        {"prompt_token_ids": torch.randint(10, vocabulary, (n,), generator=random).tolist()} for n in lengths
+    ]
+
+
+@torch.no_grad()
+def generation_error(output, reference, **extra_inputs):
+    """How far a greedy answer is from `reference`, a transformers model fed the same tokens.
+
+    That is the larger of two gaps in log-probability: between the two models for a chosen token,
+    and between the reference's best token and the chosen one.
+    """
+    answer = output.outputs[0]
+    tokens = torch.tensor(answer.token_ids)
+    ids = torch.tensor([[*output.prompt_token_ids, *answer.token_ids]])
+    expected = (
+        reference(input_ids=ids, **extra_inputs).logits[0, -len(tokens) - 1 : -1].float().log_softmax(-1)
+    )
+    of_chosen = expected.gather(1, tokens[:, None])[:, 0]
+    actual = torch.tensor(
+        [step[token].logprob for step, token in zip(answer.logprobs, answer.token_ids, strict=True)]
+    )
+    return float(torch.maximum((actual - of_chosen).abs(), expected.amax(1) - of_chosen).max())
+
+
+def assert_generates_like(reference, outputs, kernel="torch"):
+    errors = [generation_error(output, reference) for output in outputs]
+    assert all(error < TOLERANCE[dtype_for(kernel)] for error in errors), errors

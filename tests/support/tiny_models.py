@@ -1,0 +1,119 @@
+"""Small models with random weights, large enough that a wrong mask changes their answers."""
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SHAPE = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+}
+DECODER_SHAPE = SHAPE | {"num_key_value_heads": 1, "head_dim": 64}
+IMAGE_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+
+
+def tokenizer(**special_tokens):
+    """Words `w0`, `w1` and so on, after the special tokens and the newlines that Gemma looks up."""
+    words = ["<pad>", "<eos>", "<bos>", "<unk>", *special_tokens.values(), *("\n" * n for n in (1, 2, 3, 4))]
+    words += [f"w{n}" for n in range(SHAPE["vocab_size"] - len(words))]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    core.add_tokens(["\n" * n for n in (1, 2, 3, 4)])
+    named = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, extra_special_tokens=special_tokens, **named
+    )
+
+
+def save(model_class, config, folder):
+    """Build a model, save it with a tokenizer, and return it as the reference."""
+    torch.manual_seed(0)
+    config._attn_implementation = "eager"  # SDPA would drop a soft cap
+    model = model_class(config).eval()
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return model
+
+
+def mistral(folder, window=24):
+    config = transformers.MistralConfig(**DECODER_SHAPE, sliding_window=window)
+    return save(transformers.MistralForCausalLM, config, folder)
+
+
+def gemma2(folder):
+    config = transformers.Gemma2Config(
+        **DECODER_SHAPE, sliding_window=24, attn_logit_softcapping=2.0, query_pre_attn_scalar=64
+    )
+    return save(transformers.Gemma2ForCausalLM, config, folder)
+
+
+def bloom(folder):
+    config = transformers.BloomConfig(
+        vocab_size=256, hidden_size=128, n_layer=2, n_head=2, initializer_range=0.2
+    )
+    return save(transformers.BloomForCausalLM, config, folder)
+
+
+def modernbert(folder):
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "sep_token_id": 1, "bos_token_id": 2, "cls_token_id": 2}
+    config = transformers.ModernBertConfig(**SHAPE, **ids, local_attention=16, global_attn_every_n_layers=2)
+    return save(transformers.ModernBertModel, config, folder)
+
+
+def gemma3(folder, window=24):
+    """With a vision tower that gives 16 tokens for an image. Returns the model and its processor."""
+    words = tokenizer(**IMAGE_TOKENS)
+    layer_types = ["sliding_attention", "full_attention"]
+    config = transformers.Gemma3Config(
+        text_config=DECODER_SHAPE
+        | {"sliding_window": window, "layer_types": layer_types, "query_pre_attn_scalar": 64},
+        vision_config={
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 8,
+            "vision_use_head": False,
+        },
+        mm_tokens_per_image=16,
+        boi_token_index=words.boi_token_id,
+        eoi_token_index=words.eoi_token_id,
+        image_token_index=words.image_token_id,
+        initializer_range=0.2,
+    )
+    model = save(transformers.Gemma3ForConditionalGeneration, config, folder)
+    torch.nn.init.normal_(
+        model.model.multi_modal_projector.mm_input_projection_weight, std=0.2
+    )  # starts at zero
+    model.save_pretrained(folder)
+    # transformers saves the vision tower without a level that vLLM expects.
+    path = folder / "model.safetensors"
+    weights = {
+        name.replace(".vision_model.", ".").replace(
+            "vision_tower.", "vision_tower.vision_model."
+        ): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(weights, path, metadata={"format": "pt"})
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, words, image_seq_length=16)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def noise_image(seed):
+    from PIL import Image
+
+    pixels = torch.randint(256, (32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return Image.fromarray(pixels.numpy())

@@ -1,0 +1,1 @@
+"""vLLM: entry points, the backend, start-up validation and platforms."""

@@ -1,0 +1,51 @@
+"""Who serves a model's dense layers: one of our kernels, or the engine's own backend.
+
+The answer depends only on the settings and the configuration, so every worker reaches the same one.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.names import ENGINE_KERNELS, kernel_of
+from vllm_attn_plugin.engine.platforms.host import Choice, current_host
+from vllm_attn_plugin.kernels.selection import get_kernel, report_fallback
+
+
+@dataclass(frozen=True)
+class _Request:
+    kernel: str
+    source: str
+
+
+def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> Choice:
+    """`selected` is the backend asked for one kind of layer, and defaults to `--attention-backend`."""
+    selected = selected or config.attention_config.backend
+    if (request := _request(selected)) is not None:
+        if (cause := _unavailable(request.kernel)) is None:
+            return Choice(request.kernel, f"{request.source} asks for it")
+        problem = f"{request.source} asks for the {request.kernel} kernel, which is unavailable: {cause}"
+        report_fallback(problem, settings.AUTO, settings.strict())
+    elif selected is not None:
+        return Choice(None, f"--attention-backend {selected.name} asks for it")
+    return current_host().choose(config)
+
+
+def _request(selected: AttentionBackendEnum | None) -> _Request | None:
+    name, from_flag = settings.backend(), kernel_of(selected)
+    variable = f"{settings.BACKEND_VARIABLE}={name}"
+    if selected is None:
+        return None if name in (settings.AUTO, settings.OFF) else _Request(name, variable)
+    flag = f"--attention-backend {selected.name}"
+    if name not in (settings.AUTO, from_flag):
+        raise ValueError(f"{variable} conflicts with {flag}. Remove one of them.")
+    return _Request(from_flag, flag) if from_flag else None
+
+
+def _unavailable(kernel: str) -> str | None:
+    cause = get_kernel(kernel).unavailable(torch.device(current_platform.device_type))
+    return cause if cause or kernel in ENGINE_KERNELS else "it serves attention() alone, not vLLM"

@@ -1,0 +1,48 @@
+"""The metadata builder, shared by all kernels."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+
+from vllm_attn_plugin.engine.impl import PluginImpl
+from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.base import Kernel
+
+
+class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
+    kernel: ClassVar[Kernel]
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._host_key_lens_exact = vllm_config.num_speculative_tokens == 0
+        self._prompt_lens: torch.Tensor | None = None
+        if vllm_config.model_config is not None and vllm_config.model_config.rswa_window is not None:
+            # The engine's tensor is new on every step, and a graph needs one that stays in place.
+            most = vllm_config.scheduler_config.max_num_seqs
+            self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        impls = [layer.impl for layer in layers if isinstance(getattr(layer, "impl", None), PluginImpl)]
+        if not all(
+            kernel.replays_in_graphs for kernel in (cls.kernel, *(impl.routed_kernel for impl in impls))
+        ):
+            return AttentionCGSupport.NEVER
+        # Spans are fixed when a graph is captured. A one-token query is never inside one that matters.
+        if any(impl.expects_spans for impl in impls):
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Step:
+        common, prompt_lens = common_attn_metadata, None
+        if self._prompt_lens is not None and common.rswa_prefix_lens is not None:
+            prompt_lens = self._prompt_lens[: common.num_reqs]
+            prompt_lens.copy_(common.rswa_prefix_lens[: common.num_reqs], non_blocking=True)
+        return Step.of(common, self._host_key_lens_exact, prompt_lens)

@@ -1,0 +1,96 @@
+"""A model's kinds of attention layer, read from its configuration before any layer exists."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin.engine.step import LayerRule
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.visibility.features import Feature, Features
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    name: str
+    count: int
+    rule: LayerRule
+    features: Features  # of the rule and the scores: the most that any step asks
+    cached: bool
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+
+    def layer(self, config: VllmConfig, kernel: Kernel, device: torch.device) -> Layer:
+        """As `kernel` would meet it."""
+        cache, dtype = config.cache_config, config.model_config.dtype
+        block_size = cache.block_size if cache.user_specified_block_size else kernel.preferred_block_size
+        kv_dtype = torch.float8_e4m3fn if Feature.FP8 in self.features else dtype
+        of_scores = self.features & {Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI, Feature.FP8}
+        shape = (self.num_heads, self.num_kv_heads, self.head_size, block_size if self.cached else None)
+        return Layer(device, dtype, kv_dtype, *shape, of_scores)
+
+
+def layer_kinds(config: VllmConfig) -> list[LayerKind]:
+    """The dense attention layers. MLA, sparse, linear and state-space layers are not ours."""
+    model = config.model_config
+    if model is None or model.use_mla or model.is_attention_free:
+        return []
+    text = model.hf_text_config
+    layer_types = list(getattr(text, "layer_types", None) or ())
+    if not layer_types:
+        layer_type = "sliding_attention" if model.get_sliding_window() else "full_attention"
+        layer_types = [layer_type] * model.get_total_num_hidden_layers()
+    kinds = [
+        _self_attention(config, layer_types.index(layer_type), layer_types.count(layer_type), layer_type)
+        for layer_type in dict.fromkeys(layer_types)
+        if layer_type in ("full_attention", "sliding_attention", "chunked_attention", "attention")
+    ]
+    if model.is_encoder_decoder and kinds:
+        features = (kinds[0].features & {Feature.FP8}) | {Feature.BIDIRECTIONAL}
+        kinds.append(
+            replace(kinds[0], name="cross attention", rule=LayerRule(decoder=False), features=features)
+        )
+    return kinds
+
+
+def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str) -> LayerKind:
+    model, text = config.model_config, config.model_config.hf_text_config
+    decoder, sliding = model.attn_type != "encoder_only", layer_type == "sliding_attention"
+    # Gemma 4 clamps spans to the window on sliding layers, and has none on full ones.
+    gemma4 = text.model_type.startswith("gemma4")
+    spans = decoder and model.is_mm_prefix_lm and not model.is_diffusion and (sliding or not gemma4)
+    window = model.rswa_window or (_window(text) if sliding and model.get_sliding_window() else None)
+    used = {
+        Feature.CAUSAL: decoder,
+        Feature.BIDIRECTIONAL: model.is_diffusion or not decoder,
+        Feature.DEVICE_FLAGS: model.is_diffusion,
+        Feature.WINDOW: window is not None,
+        Feature.SPANS: spans,
+        Feature.PREFIX: model.rswa_window is not None,
+        Feature.SOFTCAP: getattr(text, "attn_logit_softcapping", None),
+        Feature.SINKS: text.model_type == "gpt_oss",
+        Feature.ALIBI: model.uses_alibi,
+        Feature.FP8: decoder and config.cache_config.cache_dtype.startswith("fp8"),
+    }
+    shape = model.model_arch_config[index]
+    ranks = config.parallel_config.tensor_parallel_size
+    return LayerKind(
+        name=f"{layer_type.removesuffix('attention').replace('_', ' ')}{'decoder' if decoder else 'encoder'}",
+        count=count,
+        rule=LayerRule(
+            decoder, window, clamp_spans=spans and gemma4, keeps_prompt=model.rswa_window is not None
+        ),
+        features=frozenset(feature for feature, is_used in used.items() if is_used),
+        cached=decoder,
+        num_heads=max(shape.total_num_attention_heads // ranks, 1),
+        num_kv_heads=max(shape.total_num_kv_heads // ranks, 1),
+        head_size=shape.head_size,
+    )
+
+
+def _window(text_config: Any) -> int:
+    # ModernBERT states the distance to either side. A window also counts the query's own token.
+    return text_config.sliding_window + (text_config.model_type == "modernbert")

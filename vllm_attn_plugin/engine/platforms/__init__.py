@@ -1,0 +1,1 @@
+"""What differs between the platforms that vLLM runs on."""

@@ -1,0 +1,20 @@
+"""What `auto` means on a host with no accelerator, and what cannot run there."""
+
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin.engine.platforms.host import Choice, Host
+
+
+class CpuHost(Host):
+    def choose(self, config: VllmConfig) -> Choice:
+        return Choice("torch", "this host has no accelerator")
+
+    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+        selected = config.attention_config.backend
+        if choice.kernel is None and selected.get_path().startswith("vllm."):
+            yield ValueError(
+                f"--attention-backend {selected.name} needs kernels that this vLLM build lacks on the CPU. "
+                "Leave the flag out, or use PLUGIN_TORCH."
+            )

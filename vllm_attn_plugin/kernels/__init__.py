@@ -1,0 +1,1 @@
+"""The kernels, what each cannot do, and the choice between them."""

@@ -1,0 +1,76 @@
+"""What every kernel declares and provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import torch
+
+from vllm_attn_plugin.kernels.cache import write_cache
+from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer, Scoring
+from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.features import Feature, Features
+
+# run(query, key, value, out, scoring) fills every row of `out`, which has the query's shape.
+Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Scoring], None]
+
+
+class Kernel(ABC):
+    """One way to compute attention.
+
+    The declarations here drive selection, error text, vLLM's capability methods, the conformance
+    suite and the support table. Importing a kernel's module must not import its vendor's package.
+    """
+
+    name: ClassVar[str]
+    # The kernel that takes what this one cannot do.
+    fallback: ClassVar[str | None] = "torch"
+    # The devices on which `auto` picks this kernel, if it is available and comes first.
+    default_on: ClassVar[tuple[str, ...]] = ()
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES
+    # What it can never do, each with the reason. Limits that depend on the layer go in `refusal`.
+    lacks: ClassVar[Mapping[Feature, str]] = {}
+    # The cache block size to ask an engine for, and the step between the sizes that suit the kernel.
+    preferred_block_size: ClassVar[int] = 64
+    block_size_step: ClassVar[int] = 16
+    # Whether a graph captured on a uniform batch replays rightly after its `Live` tensors change.
+    replays_in_graphs: ClassVar[bool] = False
+    # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
+    ignores_unseen_keys: ClassVar[bool] = False
+
+    @abstractmethod
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why this kernel cannot run on `device` at all, or None if it can."""
+
+    def refusal(self, layer: Layer, features: Features) -> str | None:
+        """Why this kernel cannot run `features` (the layer's and the batch's) on `layer`, or None."""
+        if layer.dtype not in self.dtypes:
+            return f"it takes {' and '.join(map(dtype_name, self.dtypes))}, not {dtype_name(layer.dtype)}"
+        for feature, reason in self.lacks.items():
+            if feature in features:
+                return f"it lacks {feature.value}: {reason}"
+        return None
+
+    @abstractmethod
+    def lower(self, batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Run:
+        """Do, once, all the work that layers with this batch and shape can share."""
+
+    def write_cache(
+        self,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        slots: torch.Tensor,
+        scoring: Scoring,
+    ) -> None:
+        """Store row `i` of `key` and `value` in slot `slots[i]`, unless that is negative.
+
+        Caches are `[blocks, block_size, kv_heads, head_size]`, and may be strided or fp8.
+        """
+        write_cache(key, key_cache, slots, scoring.k_scale)
+        write_cache(value, value_cache, slots, scoring.v_scale)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,49 @@
+"""Reading and writing paged caches in plain torch, on any device and with any strides."""
+
+from math import gcd
+
+import torch
+
+from vllm_attn_plugin.kernels.layer import FP8_DTYPES
+
+
+def quantise(rows: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:
+    """`rows` as a cache of `dtype` stores them. fp8 saturates, where a plain cast would give NaN."""
+    if dtype not in FP8_DTYPES:
+        return rows.to(dtype)
+    limit = torch.finfo(dtype).max
+    return (rows.float() / scale).clamp(-limit, limit).to(dtype)
+
+
+def write_cache(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, scale: float) -> None:
+    """Store `rows[i]` in slot `slots[i]`, unless that is negative."""
+    if len(slots) == 0:
+        return
+    # Filtering out the padding would wait for the device, so padding repeats a real row's write.
+    source = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
+    slots = slots[source]
+    real, slots = (slots >= 0)[:, None, None], slots.clamp(min=0)
+    place = (slots // cache.shape[1], slots % cache.shape[1])
+    rows, cache = _indexable(quantise(rows[source], cache.dtype, scale)), _indexable(cache)
+    cache[place] = torch.where(real, rows, cache[place])
+
+
+def read_cache(cache: torch.Tensor, blocks: torch.Tensor, offsets: torch.Tensor | int) -> torch.Tensor:
+    """`cache[blocks, offsets]` for int64 indices `[..., keys]`, as `[..., kv_heads, keys, head_size]`.
+
+    It selects whole rows from a flat view of the cache. That is several times faster than general
+    indexing, and gives no device a reason to make a strided cache contiguous first.
+    """
+    heads, head_size = cache.shape[2:]
+    unit = gcd(head_size, *cache.stride()[:3])
+    steps = [stride // unit for stride in cache.stride()[:3]]
+    count = 1 + sum((size - 1) * step for size, step in zip(cache.shape, steps, strict=False))
+    flat = _indexable(cache).as_strided((count, head_size), (unit, cache.stride(3)))
+    head_rows = torch.arange(heads, device=cache.device)[:, None] * steps[2]
+    index = (blocks * steps[0] + offsets * steps[1]).unsqueeze(-2) + head_rows
+    return flat.index_select(0, index.flatten()).view(*index.shape, head_size).view(cache.dtype)
+
+
+def _indexable(tensor: torch.Tensor) -> torch.Tensor:
+    # Not every device indexes fp8.
+    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor

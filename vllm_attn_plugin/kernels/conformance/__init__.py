@@ -1,0 +1,1 @@
+"""Cases and checks that hold every kernel to the dense reference."""

@@ -1,0 +1,74 @@
+"""What the vendors' kernels share: running a batch's pieces as a few varlen calls."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from vllm_attn_plugin.kernels.base import Run
+from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.transfer import to_device
+from vllm_attn_plugin.visibility.batch import Batch, ranges, starts_of
+from vllm_attn_plugin.visibility.pieces import Pieces
+
+# call(query, key, value, out, scoring) attends one call's rows. It returns `out` if it was given one
+# and could write there, and otherwise a tensor of its own.
+Call = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Scoring], torch.Tensor]
+
+
+def run_pieces(batch: Batch, calls: Iterable[tuple[Pieces, Call]], device: torch.device) -> Run:
+    """Give each call its pieces' rows of the query, and put its result in their place."""
+    steps: list[tuple[slice | torch.Tensor, Call]] = []
+    covered = 0
+    for pieces, call in calls:
+        count, first = int(pieces.query_lens.sum()), int(pieces.first_row[0])
+        adjacent = pieces.first_row[-1] + pieces.query_lens[-1] - first == count
+        rows = slice(first, first + count) if adjacent else to_device(pieces.rows, device, torch.int64)
+        steps.append((rows, call))
+        covered += count
+    has_blind_rows = covered < batch.num_rows
+
+    def run(
+        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
+    ) -> None:
+        if has_blind_rows:
+            out.zero_()
+        for rows, call in steps:
+            if isinstance(rows, slice):
+                target = out[rows]
+                if (result := call(query[rows], key, value, target, scoring)) is not target:
+                    target.copy_(result)
+            else:
+                out.index_copy_(0, rows, call(query.index_select(0, rows), key, value, None, scoring))
+
+    return run
+
+
+def block_rows(block_table: torch.Tensor, pieces: Pieces) -> torch.Tensor:
+    """One table row per piece. Pieces repeat their sequence's row, so no key is copied."""
+    return block_table.index_select(0, to_device(pieces.sequence, block_table.device))
+
+
+class ScratchPages:
+    """Pages for packed keys. Pieces overlap in their keys, which vendors' packed calls cannot express."""
+
+    def __init__(self, batch: Batch, block_size: int, device: torch.device) -> None:
+        blocks = -(-batch.key_lens // block_size)
+        first_block = starts_of(blocks)
+        self._shape = (int(first_block[-1]), block_size)
+        self._slots = to_device(ranges(first_block[:-1] * block_size, batch.key_lens), device, torch.int64)
+        column = np.arange(blocks.max())
+        table = np.where(column < blocks[:, None], first_block[:-1, None] + column, 0)
+        self.block_table = to_device(table, device)
+
+    def fill(self, packed: torch.Tensor) -> torch.Tensor:
+        """`packed` as `[blocks, block_size, kv_heads, head_size]`, with zeros in the unused slots."""
+        pages = packed.new_zeros(*self._shape, *packed.shape[1:])
+        pages.flatten(0, 1)[self._slots] = packed
+        return pages
+
+    def feeding(self, run: Run) -> Run:
+        """`run`, which reads these pages, as a run that takes packed keys."""
+        return lambda query, key, value, out, scoring: run(
+            query, self.fill(key), self.fill(value), out, scoring
+        )

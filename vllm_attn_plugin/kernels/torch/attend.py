@@ -1,0 +1,62 @@
+"""The arithmetic of the `torch` kernel, one stack of tiles at a time."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from vllm_attn_plugin.kernels.cache import read_cache
+from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack, Tiles
+
+
+def attend(
+    tiles: Tiles,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor,
+    scoring: Scoring,
+) -> None:
+    if tiles.has_blind_rows:
+        out.zero_()
+    if key.dim() == 3:  # packed keys are pages of one key
+        key, value = key[:, None], value[:, None]
+    fits_sdpa = scoring.softcap is None and scoring.sinks is None and scoring.alibi_slopes is None
+    for stack in tiles.stacks:
+        keys, rows = stack.keys(), stack.rows.flatten()
+        q = query.index_select(0, rows).unflatten(0, stack.rows.shape).transpose(1, 2)
+        k, v = (read_cache(cache, keys.blocks, keys.offsets).to(q.dtype) for cache in (key, value))
+        result = _sdpa(q, k, v, keys, scoring) if fits_sdpa else _explicit(q, k, v, stack, keys, scoring)
+        if scoring.v_scale != 1:
+            result = result * scoring.v_scale
+        out.index_copy_(0, rows, result.transpose(1, 2).flatten(0, 1).to(out.dtype))
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: Keys, scoring: Scoring) -> torch.Tensor:
+    """Tensors are `[tiles, heads, rows or keys, head_size]`."""
+    shape, group = q.shape, q.shape[1] // k.shape[1]
+    # A KV head's queries become rows of one head: its keys are read once, and no device needs GQA support.
+    q = q.reshape(len(q), k.shape[1], -1, shape[-1])
+    mask = keys.mask
+    if mask is not None:
+        mask = mask[:, None].expand(-1, group, -1, -1).flatten(1, 2)[:, None]
+    return scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale * scoring.k_scale).reshape(shape)
+
+
+def _explicit(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, stack: Stack, keys: Keys, scoring: Scoring
+) -> torch.Tensor:
+    """The scores spelled out in float32, for what SDPA has no argument for."""
+    by_kv_head = (len(q), k.shape[1], -1)
+    scores = q.float().reshape(*by_kv_head, q.shape[-1]) @ k.float().transpose(2, 3)
+    scores = scores.view(*q.shape[:3], -1).mul_(scoring.scale * scoring.k_scale)
+    if scoring.softcap is not None:
+        scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    if scoring.alibi_slopes is not None:
+        distance = (stack.positions[:, None, :, None] - keys.positions[:, None, None, :]).abs().float()
+        scores.addcmul_(scoring.alibi_slopes.float()[:, None, None], distance, value=-1)
+    if keys.mask is not None:
+        scores += keys.mask[:, None]
+    result = (scores.softmax(-1).view(*by_kv_head, stack.num_keys) @ v.float()).view(q.shape)
+    if scoring.sinks is not None:
+        result *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - scoring.sinks.float()[:, None, None])
+    return result

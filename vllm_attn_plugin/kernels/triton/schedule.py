@@ -1,0 +1,55 @@
+"""Which program computes which rows: the host's half of the lowering."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.kernels.triton.tuning import Card, Tile
+from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
+
+
+class Grid(NamedTuple):
+    """One launch: a program for each work item, KV head and split of the keys."""
+
+    tile: Tile
+    items: int
+    splits: int
+    # `[items, 2]`: a sequence and one of its tiles. A uniform batch needs no list, so that its launch
+    # depends only on its shape, and a captured graph can replay it.
+    work: Ints | None = None
+    uniform_query_len: int = 0
+
+
+def schedule(batch: Batch, layer: Layer, card: Card, most_keys: int) -> list[Grid]:
+    tall, flat = tuning.tiles_for(card, layer.head_size * layer.dtype.itemsize)
+    rows = batch.query_lens * layer.group
+    longest = int(batch.query_lens.max())
+
+    def grid(tile: Tile, items: int, work: Ints | None = None) -> Grid:
+        wanted = tuning.PROGRAMS_PER_UNIT * card.compute_units // (items * layer.num_kv_heads)
+        splits = max(min(wanted, most_keys // tuning.MIN_SPLIT_KEYS, tuning.MAX_SPLITS), 1)
+        return Grid(tile, items, splits, work, longest if work is None else 0)
+
+    # Padding sequences are empty, and come last.
+    if (batch.query_lens[: batch.num_rows // longest] == longest).all() and batch.num_rows % longest == 0:
+        tile = flat if longest * layer.group <= 2 * flat.rows else tall
+        return [grid(tile, len(batch) * -(-longest * layer.group // tile.rows))]
+
+    is_flat = rows <= 2 * flat.rows
+    lists = [
+        (tile, _heavy_first(batch, np.where(members, -(-rows // tile.rows), 0), tile.rows / layer.group))
+        for tile, members in ((tall, ~is_flat), (flat, is_flat))
+    ]
+    return [grid(tile, len(work), work) for tile, work in lists if len(work)]
+
+
+def _heavy_first(batch: Batch, tile_counts: Ints, tokens_per_tile: float) -> Ints:
+    """Every tile, those with the most keys first, so that light ones fill the end of the launch."""
+    sequence = np.repeat(np.arange(len(batch)), tile_counts)
+    tile = ranges(np.zeros_like(tile_counts), tile_counts)
+    key_lens = batch.key_lens[sequence]
+    causal_keys = key_lens - batch.query_lens[sequence] + (tile + 1) * tokens_per_tile
+    keys = np.minimum(np.where(batch.causal[sequence], causal_keys, key_lens), batch.window[sequence])
+    return np.stack([sequence, tile], axis=1)[np.argsort(-keys)]

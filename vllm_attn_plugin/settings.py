@@ -1,0 +1,57 @@
+"""The plugin's environment variables, parsed in one place."""
+
+import os
+
+BACKEND_VARIABLE = "VLLM_ATTN_PLUGIN_BACKEND"
+STRICT_VARIABLE = "VLLM_ATTN_PLUGIN_STRICT"
+SELF_CHECK_VARIABLE = "VLLM_ATTN_PLUGIN_SELF_CHECK"
+VARIABLES = (BACKEND_VARIABLE, STRICT_VARIABLE, SELF_CHECK_VARIABLE)
+
+AUTO = "auto"
+OFF = "off"
+# Each name is a module of `vllm_attn_plugin.kernels` that defines `KERNEL`.
+KERNEL_NAMES: tuple[str, ...] = (
+    "triton",
+    "torch",
+)
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+def parse_choice(text: str, source: str, choices: tuple[str, ...]) -> str:
+    """`text` as one of `choices`, ignoring case and padding. Blank means `auto`."""
+    choice = text.strip().lower() or AUTO
+    if choice not in choices:
+        raise ValueError(f"{source}={text!r} is not valid. Use one of: {', '.join(choices)}.")
+    return choice
+
+
+def backend() -> str:
+    """`auto`, `off` or a kernel's name."""
+    return parse_choice(os.environ.get(BACKEND_VARIABLE, ""), BACKEND_VARIABLE, (AUTO, OFF, *KERNEL_NAMES))
+
+
+def strict() -> bool:
+    """Whether a fallback is an error."""
+    return _switch(STRICT_VARIABLE, default=False)
+
+
+def self_check() -> bool:
+    """Whether workers check their kernels before serving."""
+    return _switch(SELF_CHECK_VARIABLE, default=True)
+
+
+def validate() -> None:
+    """Raise `ValueError` if any variable holds a value that we don't know."""
+    backend()
+    strict()
+    self_check()
+
+
+def _switch(variable: str, default: bool) -> bool:
+    text = os.environ.get(variable, "")
+    word = text.strip().lower()
+    if word and word not in _TRUE + _FALSE:
+        raise ValueError(f"{variable}={text!r} is not valid. Use 1 or 0.")
+    return word in _TRUE if word else default
