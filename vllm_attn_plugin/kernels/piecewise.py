@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.base import Run
-from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.layer import FP8_DTYPES, Scoring
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import Batch, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import Pieces
@@ -49,6 +49,13 @@ def block_rows(block_table: torch.Tensor, pieces: Pieces) -> torch.Tensor:
     return block_table.index_select(0, to_device(pieces.sequence, block_table.device))
 
 
+def with_positive_scale(query: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
+    """The same scores. Flash kernels scale after they mask, so any other scale would undo the mask."""
+    if scale > 0:
+        return query, scale
+    return (-query, -scale) if scale < 0 else (torch.zeros_like(query), 1.0)
+
+
 class ScratchPages:
     """Pages for packed keys. Pieces overlap in their keys, which vendors' packed calls cannot express."""
 
@@ -64,7 +71,8 @@ class ScratchPages:
     def fill(self, packed: torch.Tensor) -> torch.Tensor:
         """`packed` as `[blocks, block_size, kv_heads, head_size]`, with zeros in the unused slots."""
         pages = packed.new_zeros(*self._shape, *packed.shape[1:])
-        pages.flatten(0, 1)[self._slots] = packed
+        bits = torch.uint8 if packed.dtype in FP8_DTYPES else packed.dtype  # not every device indexes fp8
+        pages.flatten(0, 1).view(bits)[self._slots] = packed.view(bits)
         return pages
 
     def feeding(self, run: Run) -> Run:

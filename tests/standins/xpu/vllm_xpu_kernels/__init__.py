@@ -1,0 +1,11 @@
+"""The real wheel's Python modules, over the stand-in's native ones. See `xpu_standin`."""
+
+from pathlib import Path
+
+WHEEL = Path(__file__).resolve().parents[4] / ".vendor" / "vllm-xpu-kernels" / "vllm_xpu_kernels"
+if not WHEEL.is_dir():
+    raise ImportError(f"The XPU stand-in needs the real wheel in {WHEEL}. Run `make setup`.")
+# This folder comes first, so its modules hide the wheel's shared libraries.
+__path__.append(str(WHEEL))
+
+from .flash_attn_interface import flash_attn_varlen_func  # noqa: E402, F401

@@ -1,0 +1,1 @@
+"""Holds no attention operator, but `vllm.platforms.xpu` imports it."""

@@ -1,0 +1,16 @@
+"""The attention operator, with the wheel's schema, for CPU tensors."""
+
+import torch
+from xpu_standin.attention import varlen_fwd
+
+SCHEMA = (
+    "varlen_fwd(Tensor q, Tensor k, Tensor v, Tensor!? out, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    "Tensor? seqused_k, Tensor? leftpad_k, Tensor? block_table, Tensor? alibi_slopes, int max_seqlen_q, "
+    "int max_seqlen_k, float p_dropout, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, "
+    "float softmax_scale, Tensor? softmax_sink, bool zero_tensors, bool is_causal, int window_size_left, "
+    "int window_size_right, float softcap, bool return_softmax, Generator? gen, int? num_splits, "
+    "bool mix_batch, Tensor? splits_per_seq, Tensor? work_list) -> Tensor[]"
+)
+
+_library = torch.library.Library("_vllm_fa2_C", "FRAGMENT")
+_library.impl(_library.define(SCHEMA), varlen_fwd, "CPU")

@@ -1,0 +1,141 @@
+"""The only code that touches vllm-xpu-kernels."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.piecewise import with_positive_scale
+
+TESTED_VERSION = "0.1.16.2"
+FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+# Xe's 2D block loads keep the height of a surface in 24 bits.
+MAX_CACHE_ROWS = 2**24
+
+_OPERATORS = ("_vllm_fa2_C::varlen_fwd", "_C_cache_ops::reshape_and_cache_flash")
+# Arguments that early releases lack.
+_ARGUMENTS = ("is_mix_batch", "s_aux", "k_descale")
+
+
+@cache
+def _interface() -> ModuleType:
+    interface = import_module("vllm_xpu_kernels.flash_attn_interface")
+    if not interface.FA2_AVAILABLE:  # it hides the failure to load its own library
+        raise ImportError(interface.FA2_UNAVAILABLE_REASON)
+    import_module("vllm_xpu_kernels._C")
+    return interface
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def takes(argument: str) -> bool:
+    """Whether the installed `flash_attn_varlen_func` has this argument."""
+    return argument in _parameters(_interface().flash_attn_varlen_func)
+
+
+def unavailable(device: torch.device) -> str | None:
+    try:
+        _interface()
+    except Exception as error:
+        return f"importing vllm-xpu-kernels failed with {type(error).__name__}: {error}"
+    if missing := [argument for argument in _ARGUMENTS if not takes(argument)]:
+        return (
+            f"the installed vllm-xpu-kernels has no {missing[0]} argument in flash_attn_varlen_func. "
+            f"Version {TESTED_VERSION} is tested"
+        )
+    key = torch._C._dispatch_key_for_device(device.type)
+    for name in _OPERATORS:
+        if not (
+            torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+        ):
+            return f"vllm-xpu-kernels has no {name} for {device.type} tensors"
+    return None
+
+
+def check_addressable(cache: torch.Tensor) -> None:
+    """The kernels address a cache as rows one token apart, gaps between its blocks included."""
+    rows_per_block = cache.stride(0) // max(cache.stride(1), 1)
+    if len(cache) * rows_per_block > MAX_CACHE_ROWS:
+        most = MAX_CACHE_ROWS // rows_per_block
+        raise ValueError(
+            f"The key cache has {len(cache)} blocks, {rows_per_block} rows apart, but the xpu kernel "
+            f"addresses at most 2**24 rows, which is {most} blocks. Shrink the cache (in vLLM, with "
+            "--num-gpu-blocks-override or --kv-cache-memory-bytes), "
+            f"or set {settings.BACKEND_VARIABLE}=triton."
+        )
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor | None,
+    scoring: Scoring,
+    **options: Any,
+) -> torch.Tensor:
+    """One `flash_attn_varlen_func` call. With `options` bound, it is a `piecewise.Call`."""
+    if key.dim() == 4:
+        check_addressable(key)
+    if key.dtype in FP8_FORMATS:
+        options["k_descale"], options["v_descale"] = _scales(scoring, query.device)
+    query, scale = with_positive_scale(query, scoring.scale)
+    if out is None or not out.is_contiguous():  # the decode kernel ignores its output's strides
+        out = query.new_empty(query.shape)
+    sinks = None if scoring.sinks is None else scoring.sinks.to(query.dtype)
+    _interface().flash_attn_varlen_func(
+        q=query, k=key, v=value, out=out, softmax_scale=scale, s_aux=sinks, **options
+    )
+    return out
+
+
+def can_write(key: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor) -> bool:
+    """The native write knows two layouts: each token's heads end to end, or each key beside its value."""
+    head_size = key.shape[-1]
+    if key_cache.dtype not in (key.dtype, *FP8_FORMATS) or key_cache.stride() != value_cache.stride():
+        return False
+    if key_cache.stride()[2:] == (head_size, 1):
+        return True
+    beside = value_cache.data_ptr() == key_cache.data_ptr() + head_size * key_cache.element_size()
+    return beside and key_cache.stride(3) == 1 and head_size * key.element_size() % 16 == 0
+
+
+def write_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scoring: Scoring,
+) -> None:
+    _interface()
+    if len(slots) == 0:
+        return
+    if key.element_size() == 2:  # vLLM's warm-up writes the cache even where it attends nothing
+        check_addressable(key_cache)
+    cache_format = FP8_FORMATS.get(key_cache.dtype, "auto")
+    if cache_format == "auto":
+        scales = (key.new_empty((), dtype=torch.float32),) * 2  # required, and never read
+    else:
+        scales = _scales(scoring, key.device)
+        key_cache, value_cache = key_cache.view(torch.uint8), value_cache.view(torch.uint8)
+    key, value = (rows if rows[0].is_contiguous() else rows.contiguous() for rows in (key, value))
+    torch.ops._C_cache_ops.reshape_and_cache_flash(
+        key, value, key_cache, value_cache, slots.long().contiguous(), cache_format, *scales
+    )
+
+
+def _scales(scoring: Scoring, device: torch.device) -> tuple[torch.Tensor, ...]:
+    # Filled on the device, because a graph cannot capture a copy from the host.
+    return tuple(
+        torch.full((), scale, dtype=torch.float32, device=device)
+        for scale in (scoring.k_scale, scoring.v_scale)
+    )
