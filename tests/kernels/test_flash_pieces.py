@@ -1,0 +1,28 @@
+"""The pieces on a compiled FlashAttention kernel, against the dense reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from vllm_attn_plugin.kernels.base import dtype_name
+from vllm_attn_plugin.kernels.conformance.case import Inputs, mismatch, poison_for
+from vllm_attn_plugin.kernels.conformance.catalogue import CASES
+from vllm_attn_plugin.kernels.flash_pieces import KERNEL
+from vllm_attn_plugin.kernels.plan import Plan
+from vllm_attn_plugin.visibility.batch import Batch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+PACKED = dict.fromkeys(replace(case, layout="packed", block_size=128) for case in CASES)
+ACCEPTED = [case for case in PACKED if case.refusal(KERNEL, torch.float16, torch.device("cpu")) is None]
+
+
+@pytest.mark.parametrize("dtype", KERNEL.dtypes, ids=dtype_name)
+@pytest.mark.parametrize("packed", ACCEPTED, ids=lambda case: case.topic)
+def test_catalogue(packed, dtype, device):
+    inputs = Inputs.of(packed, dtype, device, poison_for(KERNEL))
+    plan = Plan(Batch.of(packed.batch), packed.layer(dtype, device), None, KERNEL, strict=True)
+    out = torch.full_like(inputs.query, torch.nan)
+    plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
+    assert mismatch(out, inputs.reference()) is None
