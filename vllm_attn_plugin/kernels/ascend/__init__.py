@@ -1,0 +1,59 @@
+"""Ascend NPUs, through torch-npu's fused operators."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+
+from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend.availability import why_unavailable
+from vllm_attn_plugin.kernels.ascend.lowering import lower
+from vllm_attn_plugin.kernels.ascend.operators import scatter
+from vllm_attn_plugin.kernels.base import Kernel, Run
+from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.features import Feature, Features
+from vllm_attn_plugin.visibility.pieces import NOT_PIECES
+
+
+class AscendKernel(Kernel):
+    name = "ascend"
+    default_on = ("npu",)
+    lacks: ClassVar[Mapping[Feature, str]] = {
+        Feature.SOFTCAP: "no torch-npu attention operator takes one",
+        Feature.ALIBI: "torch-npu's inference operator takes no bias for packed queries",
+        Feature.FP8: "torch-npu's attention operators do not read fp8 on A2 and A3 chips",
+        **NOT_PIECES,
+    }
+    preferred_block_size = limits.BLOCK_SIZE
+    block_size_step = limits.BLOCK_SIZE
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return why_unavailable(device)
+
+    def refusal(self, layer: Layer, features: Features) -> str | None:
+        if layer.head_size > limits.MAX_HEAD_SIZE:
+            return f"it takes head sizes up to {limits.MAX_HEAD_SIZE}, not {layer.head_size}"
+        if layer.num_heads > limits.MAX_HEADS:
+            return f"it takes up to {limits.MAX_HEADS} heads, not {layer.num_heads}"
+        return super().refusal(layer, features)
+
+    def lower(self, batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Run:
+        return lower(batch.on_host(), layer, block_table)
+
+    def write_cache(
+        self,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        slots: torch.Tensor,
+        scoring: Scoring,
+    ) -> None:
+        if len(slots) and key_cache.dtype == key.dtype and limits.has_dense_blocks(key_cache, value_cache):
+            scatter(key, value, key_cache, value_cache, slots)
+        else:
+            super().write_cache(key, value, key_cache, value_cache, slots, scoring)
+
+
+KERNEL = AscendKernel()

@@ -1,0 +1,115 @@
+"""Calls to torch-npu. Every argument that layers share is worked out once, when the call is made ready."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Band, Pieces
+
+MASK_SIZE = 2048
+NO_LIMIT = 2**31 - 1
+# Values of `sparse_mode`. The last two align to the bottom right, and a band includes both its ends.
+UNMASKED_MODE, CAUSAL_MODE, BAND_MODE = 0, 3, 4
+
+
+class InferenceCall:
+    """`npu_fused_infer_attention_score_v2`, over a slice of packed keys or over rows of a block table."""
+
+    def __init__(self, pieces: Pieces, layer: Layer, keys: slice | torch.Tensor) -> None:
+        self._slice = keys if isinstance(keys, slice) else None
+        self._arguments = _shared_arguments(pieces, layer, "pre_tokens", "next_tokens")
+        self._arguments |= {"num_query_heads": layer.num_heads, "num_key_value_heads": layer.num_kv_heads}
+        if self._slice is None:  # With pages, and only then, key lengths are not cumulative.
+            self._arguments |= {"block_table": keys, "actual_seq_kvlen": pieces.key_lens.tolist()}
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        out: torch.Tensor | None,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        if self._slice is None:  # A cache with four axes would be read as head-major.
+            block_size, key, value = key.shape[1], key.flatten(2), value.flatten(2)
+        else:
+            block_size, key, value = 0, key[self._slice], value[self._slice]
+        result, log_sum_exp = torch.ops.npu.npu_fused_infer_attention_score_v2(
+            query.contiguous(),
+            key,
+            value,
+            block_size=block_size,
+            softmax_scale=scoring.scale,
+            return_softmax_lse=scoring.sinks is not None,
+            **self._arguments,
+        )
+        if scoring.sinks is None:
+            return result
+        # The operator's own sinks need bfloat16 and one of two head sizes. A sink only scales a row.
+        return result.mul_(torch.sigmoid(log_sum_exp - scoring.sinks[:, None]))
+
+
+class TrainingCall:
+    """`npu_fusion_attention`, which takes float32 and more head sizes, but only packed keys."""
+
+    def __init__(self, pieces: Pieces, layer: Layer, keys: slice) -> None:
+        self._slice = keys
+        self._arguments = _shared_arguments(pieces, layer, "pre_tockens", "next_tockens")  # sic
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        out: torch.Tensor | None,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        return torch.ops.npu.npu_fusion_attention(
+            query.contiguous(),
+            key[self._slice],
+            value[self._slice],
+            head_num=query.shape[1],
+            scale=scoring.scale,
+            sink=None if scoring.sinks is None else scoring.sinks.float(),
+            **self._arguments,
+        )[0]
+
+
+def scatter(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    """The operator skips negative slots. Its default mode is for a blocked layout, not ours."""
+    torch.ops.npu.npu_scatter_pa_kv_cache(
+        key.contiguous(), value.contiguous(), key_cache, value_cache, slots.contiguous(), cache_mode="Norm"
+    )
+
+
+def _shared_arguments(pieces: Pieces, layer: Layer, left_name: str, right_name: str) -> dict[str, Any]:
+    arguments = {
+        "input_layout": "TND",  # the only one in which a single row still honours its window
+        "actual_seq_qlen": pieces.query_lens.cumsum().tolist(),
+        "actual_seq_kvlen": pieces.key_lens.cumsum().tolist(),
+        "sparse_mode": (mode := _sparse_mode(pieces.band)),
+    }
+    if mode != UNMASKED_MODE:
+        arguments["atten_mask"] = _compressed_mask(layer.device)
+    if mode == BAND_MODE:
+        for name, reach in zip((left_name, right_name), pieces.band, strict=True):
+            arguments[name] = NO_LIMIT if reach is None else min(reach, NO_LIMIT)
+    return arguments
+
+
+def _sparse_mode(band: Band) -> int:
+    return {FULL: UNMASKED_MODE, CAUSAL: CAUSAL_MODE}.get(band, BAND_MODE)
+
+
+@cache
+def _compressed_mask(device: torch.device) -> torch.Tensor:
+    """The one mask for every length and window. True hides a key."""
+    return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.bool, device="cpu").triu_(1).to(device)

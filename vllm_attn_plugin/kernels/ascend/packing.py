@@ -1,0 +1,71 @@
+"""Keys end to end, for calls that cannot read the cache in place. No key is copied twice."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from vllm_attn_plugin.kernels.base import Run
+from vllm_attn_plugin.kernels.cache import read_cache
+from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.transfer import to_device
+from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges, starts_of
+from vllm_attn_plugin.visibility.pieces import Pieces
+
+
+class PackedKeys:
+    """Sequence `i` keeps `lengths[i]` keys, from row `starts[i]`. `groups` are the pieces over those.
+
+    With `by_band`, sequences that share a call become neighbours. Otherwise they keep their order.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        groups: list[Pieces],
+        layer: Layer,
+        block_table: torch.Tensor | None,
+        by_band: bool,
+    ) -> None:
+        # Blocks behind a window may have been freed. Bands are measured from the end, so they don't move.
+        first = _first_seen(batch, groups) if layer.paged else np.zeros_like(batch.key_lens)
+        self.groups = [replace(each, key_lens=each.key_lens - first[each.sequence]) for each in groups]
+        self.lengths = np.zeros_like(batch.key_lens)
+        for pieces in self.groups:
+            np.maximum.at(self.lengths, pieces.sequence, pieces.key_lens)
+        order = np.concatenate([pieces.sequence for pieces in groups]) if by_band else np.arange(len(batch))
+        lengths = self.lengths[order]
+        self.starts = np.zeros_like(batch.key_lens)
+        self.starts[order] = starts_of(lengths)[:-1]
+
+        self._count = int(lengths.sum())
+        self._place: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._rows: torch.Tensor | None = None
+        if block_table is not None and layer.block_size is not None:
+            columns, offsets = np.divmod(ranges(first[order], lengths), layer.block_size)
+            index = np.stack([np.repeat(order, lengths), columns, offsets])[..., None]
+            on_device = to_device(index, layer.device, torch.int64)
+            self._place = (block_table[on_device[0], on_device[1]].long(), on_device[2])
+        elif (self.starts != batch.key_starts[:-1])[self.lengths > 0].any():
+            self._rows = to_device(ranges(batch.key_starts[order], lengths), layer.device, torch.int64)
+
+    def pack(self, source: torch.Tensor) -> torch.Tensor:
+        if self._place is not None:
+            return read_cache(source, *self._place).squeeze(2)
+        if self._rows is not None:
+            return source.index_select(0, self._rows)
+        return source[: self._count].contiguous()
+
+    def feeding(self, run: Run) -> Run:
+        """`run`, which reads these keys, as a run that takes the layer's."""
+        return lambda query, key, value, out, scoring: run(
+            query, self.pack(key), self.pack(value), out, scoring
+        )
+
+
+def _first_seen(batch: Batch, groups: list[Pieces]) -> Ints:
+    first = batch.key_lens.copy()
+    for pieces in groups:
+        left = pieces.key_lens if pieces.band.left is None else pieces.band.left
+        np.minimum.at(first, pieces.sequence, np.maximum(pieces.key_lens - pieces.query_lens - left, 0))
+    return first
