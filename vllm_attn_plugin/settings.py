@@ -9,11 +9,8 @@ VARIABLES = (BACKEND_VARIABLE, STRICT_VARIABLE, SELF_CHECK_VARIABLE)
 
 AUTO = "auto"
 OFF = "off"
-# Each name is a module of `vllm_attn_plugin.kernels` that defines `KERNEL`.
-KERNEL_NAMES: tuple[str, ...] = (
-    "triton",
-    "torch",
-)
+# Each name is a module of `vllm_attn_plugin.kernels` that defines `KERNEL`. `auto` tries them in order.
+KERNEL_NAMES = ("ascend", "xpu", "triton", "torch", "ipex")
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")

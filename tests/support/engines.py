@@ -9,7 +9,7 @@ import torch
 from vllm_attn_plugin import settings
 
 # How far log-probabilities and embeddings may be from those of transformers in float32.
-TOLERANCE = {"float32": 1e-3, "float16": 5e-2}
+TOLERANCE = {"float32": 1e-3, "float16": 0.1}
 
 
 def dtype_for(kernel):
@@ -32,6 +32,7 @@ def engine(model, kernel="torch", *, strict=True, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(settings.BACKEND_VARIABLE, kernel)
         patch.setenv(settings.STRICT_VARIABLE, str(int(strict)))
+        _inspect_models_in_process(patch)
         llm = LLM(str(model), **(defaults | options))
         try:
             yield llm
@@ -46,13 +47,20 @@ def engine_config(model, **options):
     """The configuration that start-up would build, with no weights loaded."""
     from vllm import EngineArgs
 
-    return EngineArgs(str(model), **({"max_model_len": 512} | options)).create_engine_config()
+    with pytest.MonkeyPatch.context() as patch:
+        _inspect_models_in_process(patch)
+        return EngineArgs(str(model), **({"max_model_len": 512} | options)).create_engine_config()
+
+
+def _inspect_models_in_process(patch):
+    """vLLM starts a process to import each new architecture, which takes longer than most tests."""
+    patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
 
 
 def generate(llm, prompts, max_tokens=8):
     from vllm import SamplingParams
 
-    greedy = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0)
+    greedy = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=4)
     return llm.generate(prompts, greedy, use_tqdm=False)
 
 
@@ -67,20 +75,21 @@ def token_prompts(*lengths, vocabulary=200):
 def generation_error(output, reference, **extra_inputs):
     """How far a greedy answer is from `reference`, a transformers model fed the same tokens.
 
-    That is the larger of two gaps in log-probability: between the two models for a chosen token,
-    and between the reference's best token and the chosen one.
+    That is the largest gap in log-probability: between the two models for each step's likeliest
+    tokens, and between the reference's best token and the chosen one.
     """
     answer = output.outputs[0]
-    tokens = torch.tensor(answer.token_ids)
     ids = torch.tensor([[*output.prompt_token_ids, *answer.token_ids]])
-    expected = (
-        reference(input_ids=ids, **extra_inputs).logits[0, -len(tokens) - 1 : -1].float().log_softmax(-1)
-    )
-    of_chosen = expected.gather(1, tokens[:, None])[:, 0]
-    actual = torch.tensor(
-        [step[token].logprob for step, token in zip(answer.logprobs, answer.token_ids, strict=True)]
-    )
-    return float(torch.maximum((actual - of_chosen).abs(), expected.amax(1) - of_chosen).max())
+    logits = reference(input_ids=ids, **extra_inputs).logits[0, -len(answer.token_ids) - 1 : -1]
+    gaps = []
+    for chosen, actual, expected in zip(
+        answer.token_ids, answer.logprobs, logits.float().log_softmax(-1), strict=True
+    ):
+        gaps += [
+            expected.max() - expected[chosen],
+            *(entry.logprob - expected[token] for token, entry in actual.items()),
+        ]
+    return float(torch.stack(gaps).abs().max())
 
 
 def assert_generates_like(reference, outputs, kernel="torch"):

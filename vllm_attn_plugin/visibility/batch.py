@@ -31,6 +31,8 @@ class Live:
     prefix: torch.Tensor | None = None  # int32 [sequences]; has no host copy
     # Under speculative decoding the host's key lengths are only upper bounds.
     host_key_lens_exact: bool = True
+    # The longest key length that a replay may bring. A hint for speed alone.
+    most_keys: int = 0
 
 
 @dataclass(frozen=True, eq=False)

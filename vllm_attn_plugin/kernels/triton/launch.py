@@ -1,17 +1,18 @@
 """Binds a schedule and a layer's tensors to the device programs."""
 
 import math
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vllm_attn_plugin.kernels.layer import Layer, Scoring
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.kernels.triton.programs import attend_tile, merge_splits
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
-from vllm_attn_plugin.kernels.triton.tuning import MAX_SPLITS, MIN_SPLIT_KEYS, card_of
+from vllm_attn_plugin.kernels.triton.tuning import MAX_SPLITS, MIN_SPLIT_KEYS, Tile, tiles_for
 from vllm_attn_plugin.visibility.batch import Batch
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import span_bounds
@@ -20,25 +21,69 @@ from vllm_attn_plugin.visibility.intervals import span_bounds
 PER_SEQUENCE = -1
 
 
+@dataclass(frozen=True)
+class Constants:
+    """What a program is compiled for: the layer and the tile, and nothing about the batch's size."""
+
+    kv_heads: int
+    group: int
+    dim: int
+    padded_dim: int
+    page: int  # 0 for packed keys
+    k_stride: int  # from one key to the next
+    k_dim: int
+    v_stride: int
+    v_dim: int
+    wide_offsets: bool  # offsets within a page or a tile can pass int32
+    has_prefix: bool
+    positive_scale: bool
+    softcap: bool
+    alibi: bool
+    rows: int
+    keys: int
+    band: int
+    steady: bool
+    min_split_tiles: int
+
+
+@cache
+def _constants(
+    layer: Layer, tile: Tile, strides: tuple[int, ...], has_prefix: bool, positive_scale: bool
+) -> Constants:
+    padded_dim, page = max(triton.next_power_of_2(layer.head_size), 16), layer.block_size or 0
+    return Constants(
+        *(layer.num_kv_heads, layer.group, layer.head_size, padded_dim, page, *strides),  # type: ignore[arg-type]
+        wide_offsets=max(strides) * (max(tile.keys, page) + padded_dim) >= 2**31,
+        has_prefix=has_prefix,
+        positive_scale=positive_scale,
+        softcap=Feature.SOFTCAP in layer.features,
+        alibi=Feature.ALIBI in layer.features,
+        rows=tile.rows,
+        keys=tile.keys,
+        band=math.gcd(layer.num_kv_heads, tile.band),
+        steady=tile.steady and layer.dtype != torch.float16,  # whose weights would overflow at 2**16
+        min_split_tiles=math.ceil(MIN_SPLIT_KEYS / 2 / tile.keys),
+    )
+
+
+_compiled: set[tuple] = set()
+
+
 class Launcher:
     """A lowered batch. It reads `Live` tensors on the device, and never waits for it."""
 
     def __init__(self, batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> None:
-        self._layer = layer
+        self._layer, self._has_prefix = layer, Feature.PREFIX in batch.features
         live, device = batch.live, layer.device
         starts = to_device(batch.query_starts, device) if live.query_starts is None else live.query_starts
-        unused = starts  # for pointers that this launch never follows
-        most_keys = int(batch.key_lens.max())
-        if block_table is None or layer.block_size is None:
+        unused = starts  # for pointers that this batch never follows
+        if block_table is None:
             same_rows = np.array_equal(batch.key_lens, batch.query_lens)
-            keys, block_table = starts if same_rows else to_device(batch.key_starts, device), unused[None]
-        elif live.key_lens is None:
-            keys = to_device(batch.key_lens, device)
+            keys, table = starts if same_rows else to_device(batch.key_starts, device), (unused, 0)
         else:
-            # A graph may replay this launch with any lengths that fit the table.
-            keys, most_keys = live.key_lens, block_table.shape[1] * layer.block_size
-        if Feature.WINDOW in batch.features and Feature.PREFIX not in batch.features:
-            most_keys = min(most_keys, int(batch.window.max()))
+            keys = to_device(batch.key_lens, device) if live.key_lens is None else live.key_lens
+            block_table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
+            table = (block_table, block_table.stride(0))
 
         def field(host: np.ndarray, on_device: torch.Tensor | None = None) -> tuple[int, torch.Tensor]:
             if on_device is not None:
@@ -47,43 +92,37 @@ class Launcher:
                 (int(host[0]), unused) if (host == host[0]).all() else (PER_SEQUENCE, to_device(host, device))
             )
 
-        has_spans = len(batch.spans) > 0
-        self._rule = (
-            keys,
-            block_table,
-            *block_table.stride(),
+        spans = (to_device(span_bounds(batch), device), batch.num_rows) if len(batch.spans) else (unused, 0)
+        per_sequence = (
             *field(batch.causal, live.causal),
             *field(batch.window),
             *field(batch.prefix, live.prefix),
-            to_device(span_bounds(batch), device) if has_spans else unused,
-            batch.num_rows if has_spans else 0,
         )
-        self._starts = starts
+        self._starts, self._rule = starts, (keys, *table, *per_sequence, *spans)
         self._grids = [
             (grid, unused if grid.work is None else to_device(grid.work, device))
-            for grid in schedule(batch, layer, card_of(device), most_keys)
+            for grid in schedule(batch, layer)
         ]
-        self._no_partials = torch.empty(1, dtype=torch.float32, device=device)
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
     ) -> None:
-        layer = self._layer
-        padded_dim = max(triton.next_power_of_2(layer.head_size), 16)
-        if not layer.paged:  # one page, which holds every key
-            key, value = key[None], value[None]
-        scale = scoring.scale * scoring.k_scale
-        shape = {
-            "KV_HEADS": layer.num_kv_heads,
-            "GROUP": layer.group,
-            "DIM": layer.head_size,
-            "PADDED_DIM": padded_dim,
-        }
-        for grid, work in self._grids:
-            tile, programs = grid.tile, grid.items * layer.num_kv_heads * grid.splits
-            partials = self._no_partials
-            if grid.splits > 1:  # each program's rows, then their log-sum-exps
-                partials = partials.new_empty(programs * tile.rows * (padded_dim + 1))
+        layer, grids, scale = self._layer, self._grids, scoring.scale * scoring.k_scale
+        k_page, k_stride, k_head, k_dim = key.stride() if layer.paged else (0, *key.stride())
+        v_page, v_stride, v_head, v_dim = value.stride() if layer.paged else (0, *value.stride())
+        variant = ((k_stride, k_dim, v_stride, v_dim), self._has_prefix, scale > 0)
+        if (layer, variant) not in _compiled:
+            # Empty launches compile every program now, so that no later batch stalls for one.
+            grids = [(Grid(tile, items=0, splits=2), self._starts) for tile in tiles_for(layer)] + grids
+            _compiled.add((layer, variant))
+        inputs = (query, *query.stride(), key, k_page, k_head, value, v_page, v_head, *self._rule)
+        numbers = (scale, scoring.v_scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes)
+        for grid, work in grids:
+            tile, units = grid.tile, grid.items * layer.num_kv_heads
+            constants = _constants(layer, tile, *variant)
+            # Each program's rows, then their log-sum-exps.
+            size = units * grid.splits * tile.rows * (constants.padded_dim + 1) if grid.splits > 1 else 0
+            partials = torch.empty(size, dtype=torch.float32, device=layer.device)
             placement = (
                 out,
                 *out.stride(),
@@ -94,47 +133,8 @@ class Launcher:
                 partials,
                 grid.splits,
             )
-            attend_tile[(programs,)](
-                *placement,
-                query,
-                *query.stride(),
-                key,
-                *key.stride(),
-                value,
-                *value.stride(),
-                *self._descriptors(grid, key, value, padded_dim),
-                *self._rule,
-                scale,
-                scoring.v_scale,
-                scoring.softcap,
-                scoring.sinks,
-                scoring.alibi_slopes,
-                PAGE=layer.block_size or 0,
-                PLAIN_SCORES=scale > 0 and scoring.softcap is None and scoring.alibi_slopes is None,
-                ROWS=tile.rows,
-                KEYS=tile.keys,
-                MIN_SPLIT_TILES=math.ceil(MIN_SPLIT_KEYS / 2 / tile.keys),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                **shape,
+            attend_tile[(units * grid.splits,)](
+                *placement, *inputs, *numbers, constants, **tile.launch_options()
             )
             if grid.splits > 1:
-                merge_splits[(grid.items * layer.num_kv_heads, tile.rows)](
-                    *placement, ROWS=tile.rows, MAX_SPLITS=MAX_SPLITS, **shape
-                )
-
-    def _descriptors(
-        self, grid: Grid, key: torch.Tensor, value: torch.Tensor, padded_dim: int
-    ) -> tuple[TensorDescriptor | None, ...]:
-        whole_tiles = (self._layer.block_size or 0) % grid.tile.keys == 0
-        if not (grid.tile.descriptors and whole_tiles and _describable(key) and _describable(value)):
-            return None, None
-        return tuple(
-            TensorDescriptor.from_tensor(cache, [1, grid.tile.keys, 1, padded_dim]) for cache in (key, value)
-        )
-
-
-def _describable(cache: torch.Tensor) -> bool:
-    *outer, inner = cache.stride()
-    aligned = math.gcd(cache.data_ptr(), *(stride * cache.element_size() for stride in outer)) % 16 == 0
-    return inner == 1 and aligned and all(outer) and cache.numel() > 0
+                merge_splits[(units, tile.rows)](*placement, constants, MAX_SPLITS)

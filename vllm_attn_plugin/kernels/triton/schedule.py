@@ -6,8 +6,9 @@ import numpy as np
 
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.triton import tuning
-from vllm_attn_plugin.kernels.triton.tuning import Card, Tile
+from vllm_attn_plugin.kernels.triton.tuning import Tile
 from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
+from vllm_attn_plugin.visibility.features import Feature
 
 
 class Grid(NamedTuple):
@@ -22,13 +23,19 @@ class Grid(NamedTuple):
     uniform_query_len: int = 0
 
 
-def schedule(batch: Batch, layer: Layer, card: Card, most_keys: int) -> list[Grid]:
-    tall, flat = tuning.tiles_for(card, layer.head_size * layer.dtype.itemsize)
-    rows = batch.query_lens * layer.group
-    longest = int(batch.query_lens.max())
+def schedule(batch: Batch, layer: Layer) -> list[Grid]:
+    tall, flat = tuning.tiles_for(layer)
+    compute_units = tuning.card_of(layer.device).compute_units
+    rows, longest = batch.query_lens * layer.group, int(batch.query_lens.max())
+    most_keys = max(int(batch.key_lens.max()), batch.live.most_keys)
+    if Feature.PREFIX not in batch.features:
+        most_keys = min(most_keys, int(batch.window.max()))
+    tall_programs = batch.num_rows * layer.num_heads / tall.rows
+    if most_keys <= tuning.MIN_SPLIT_KEYS and tall_programs <= compute_units / 4:
+        tall = flat  # too little work to fill the device, and too few keys to split
 
     def grid(tile: Tile, items: int, work: Ints | None = None) -> Grid:
-        wanted = tuning.PROGRAMS_PER_UNIT * card.compute_units // (items * layer.num_kv_heads)
+        wanted = tuning.PROGRAMS_PER_UNIT * compute_units // (items * layer.num_kv_heads)
         splits = max(min(wanted, most_keys // tuning.MIN_SPLIT_KEYS, tuning.MAX_SPLITS), 1)
         return Grid(tile, items, splits, work, longest if work is None else 0)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_attn_plugin.kernels.layer import Layer
+
 MAX_HEAD_SIZE = 512
 
 
@@ -13,7 +15,13 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    descriptors: bool = False  # load whole tiles through tensor descriptors, where pages allow
+    registers: int | None = None  # a cap that lets more programs share a compute unit; NVIDIA only
+    steady: bool = False  # see `tile_loops.whole_tiles`
+    band: int = 64  # the most KV heads that neighbouring programs work on
+
+    def launch_options(self) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        return options | {"maxnreg": self.registers} if self.registers else options
 
 
 class Tiles(NamedTuple):
@@ -24,9 +32,9 @@ class Tiles(NamedTuple):
 # By family, then by the most bytes in one head's row of the query.
 TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
-        128: Tiles(Tile(128, 64, 4, 3), Tile(16, 64, 4, 3)),
-        256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
-        512: Tiles(Tile(128, 64, 8, 2), Tile(16, 64, 4, 2)),
+        128: Tiles(Tile(64, 64, 4, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
+        256: Tiles(Tile(128, 32, 8, 5, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
+        512: Tiles(Tile(128, 32, 8, 3, steady=True, band=4), Tile(16, 32, 4, 3)),
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
@@ -37,7 +45,7 @@ TILES: dict[str, dict[int, Tiles]] = {
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
     # The interpreter pays for each operation, whatever its size.
-    "interpreter": {2048: Tiles(Tile(128, 128, 1, 1), Tile(16, 128, 1, 1))},
+    "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), Tile(16, 128, 1, 1))},
 }
 
 # Keys are split across programs until there are this many programs for each compute unit...
@@ -55,7 +63,7 @@ class Card(NamedTuple):
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
-        return Card("interpreter", 4)
+        return Card("interpreter", 3)
     if device.type == "xpu":
         return Card("unmeasured", torch.xpu.get_device_properties(device).gpu_subslice_count)
     properties = torch.cuda.get_device_properties(device)
@@ -63,5 +71,10 @@ def card_of(device: torch.device) -> Card:
     return Card("hopper" if is_hopper else "unmeasured", properties.multi_processor_count)
 
 
-def tiles_for(card: Card, row_bytes: int) -> Tiles:
-    return next(tiles for most, tiles in TILES[card.family].items() if row_bytes <= most)
+def tiles_for(layer: Layer) -> Tiles:
+    family = card_of(layer.device).family
+    if family == "hopper" and layer.dtype == torch.float32:  # which does not use its tensor cores
+        family = "unmeasured"
+    return next(
+        tiles for most, tiles in TILES[family].items() if layer.head_size * layer.dtype.itemsize <= most
+    )
