@@ -11,6 +11,8 @@ from vllm_attn_plugin.engine.entry_points import PLUGIN_NAME
 from vllm_attn_plugin.engine.log import logger
 
 CPU_PLATFORM = "vllm_attn_plugin.engine.platforms.cpu.platform.CpuPluginPlatform"
+XPU_PLATFORM = "vllm_attn_plugin.engine.platforms.xpu.platform.XpuPluginPlatform"
+STOCK_XPU_PLATFORM = "vllm.platforms.xpu.XPUPlatform"
 # NVIDIA, AMD, Ascend, Intel and others' GPUs, and Gaudi and TPUs.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/davinci[0-9]*", "/dev/dri/renderD*", "/dev/accel*")
 
@@ -19,8 +21,8 @@ def platform_to_activate(backend: str) -> str | None:
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP)
     if _detected(detect for name, detect in plugins.items() if name != PLUGIN_NAME):
         return None
-    if _detected(platforms.builtin_platform_plugins.values()):
-        return None
+    if builtin := _detected(platforms.builtin_platform_plugins.values()):
+        return XPU_PLATFORM if builtin == [STOCK_XPU_PLATFORM] else None
     if backend != "torch" and (files := [path for pattern in DEVICE_FILES for path in glob(pattern)]):
         logger.warning_once(
             "vLLM found no platform, yet %s exists: the accelerator's driver or vLLM build is probably "

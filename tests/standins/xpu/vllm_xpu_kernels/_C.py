@@ -9,4 +9,6 @@ SCHEMA = (
 )
 
 _library = torch.library.Library("_C_cache_ops", "FRAGMENT")
-_library.impl(_library.define(SCHEMA), reshape_and_cache_flash, "CPU")
+_name = _library.define(SCHEMA)
+for _key in ("CPU", "XPU"):  # the second makes the operator available to a faked device
+    _library.impl(_name, reshape_and_cache_flash, _key)

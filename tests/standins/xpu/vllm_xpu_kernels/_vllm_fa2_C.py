@@ -13,4 +13,6 @@ SCHEMA = (
 )
 
 _library = torch.library.Library("_vllm_fa2_C", "FRAGMENT")
-_library.impl(_library.define(SCHEMA), varlen_fwd, "CPU")
+_name = _library.define(SCHEMA)
+for _key in ("CPU", "XPU"):  # the second makes the operator available to a faked device
+    _library.impl(_name, varlen_fwd, _key)

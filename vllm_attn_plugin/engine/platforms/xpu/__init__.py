@@ -1,0 +1,1 @@
+"""Intel GPUs: vLLM's own XPU platform, with our choice of attention."""

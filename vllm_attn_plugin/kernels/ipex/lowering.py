@@ -1,0 +1,107 @@
+"""From a batch to a few calls of IPEX's operator."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from vllm_attn_plugin.kernels.base import Run
+from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.piecewise import ScratchPages, block_rows, run_pieces, with_positive_scale
+from vllm_attn_plugin.kernels.transfer import to_device
+from vllm_attn_plugin.visibility.batch import Batch, ranges, starts_of
+from vllm_attn_plugin.visibility.pieces import FULL, Pieces, to_pieces
+
+SCRATCH_BLOCK_SIZE = 64
+
+
+def lower(batch: Batch, device: torch.device, block_table: torch.Tensor | None) -> Run:
+    if not (groups := to_pieces(batch)):
+        return run_pieces(batch, [], device)
+    if block_table is not None:
+        return partial(_run, batch, groups, block_table)
+    pages = ScratchPages(batch, SCRATCH_BLOCK_SIZE, device)
+    return pages.feeding(partial(_run, batch, groups, pages.block_table))
+
+
+def _run(
+    batch: Batch,
+    groups: list[Pieces],
+    table: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor,
+    scoring: Scoring,
+) -> None:
+    # IPEX may follow entries that no row sees, and those may name freed blocks.
+    table = table[:, : -(-int(batch.key_lens.max()) // key.shape[1])].clamp(0, len(key) - 1)
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    # It ignores strides, so from any other layout the blocks in use are copied.
+    if not (key.is_contiguous() and value.is_contiguous()):
+        used, table = table.unique(return_inverse=True)
+        key, value = key[used].contiguous(), value[used].contiguous()
+    calls = [
+        (pieces, partial(_attend_from_self if pieces.band.left == 0 else _attend, pieces, block_rows(table, pieces)))
+        for pieces in groups
+    ]
+    run_pieces(batch, calls, query.device)(query, key, value, out, scoring)
+
+
+def _attend(
+    pieces: Pieces,
+    table: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor | None,
+    scoring: Scoring,
+) -> torch.Tensor:
+    from intel_extension_for_pytorch.llm.modules import PagedAttention
+
+    query, scale = with_positive_scale(query, scoring.scale)
+    if out is None or not out.is_contiguous():
+        out = query.new_empty(query.shape)
+    left, right = pieces.band
+    PagedAttention.flash_attn_varlen_func(
+        out,
+        query.contiguous(),
+        key,
+        value,
+        to_device(starts_of(pieces.query_lens), query.device),
+        to_device(starts_of(pieces.key_lens), query.device),
+        int(pieces.query_lens.max()),
+        int(pieces.key_lens.max()),
+        scale,
+        right == 0,  # causal
+        table.int(),
+        None,  # ALiBi
+        window_size_left=left or -1,
+        window_size_right=right or -1,
+        softcap=scoring.softcap or -1.0,
+    )
+    return out
+
+
+def _attend_from_self(
+    pieces: Pieces,
+    table: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor | None,
+    scoring: Scoring,
+) -> torch.Tensor:
+    """A window of one token, which IPEX takes for no window. Each row lists its keys, as blocks of one."""
+    piece = np.arange(len(pieces)).repeat(pieces.query_lens)
+    position = ranges(pieces.key_lens - pieces.query_lens, pieces.query_lens)
+    ends = pieces.key_lens[piece]
+    if pieces.band.right is not None:
+        ends = np.minimum(ends, position + pieces.band.right + 1)
+    keys = np.minimum(position[:, None] + np.arange((ends - position).max()), ends[:, None] - 1)
+    block_size = key.shape[2]
+    slots = table.numpy()[piece[:, None], keys // block_size].astype(np.int64) * block_size + keys % block_size
+    used, table = torch.from_numpy(slots).unique(return_inverse=True)
+    key, value = (cache[used // block_size, :, used % block_size, None].contiguous() for cache in (key, value))
+    rows = Pieces(FULL, pieces.sequence[piece], pieces.rows, np.ones_like(piece), ends - position)
+    return _attend(rows, table, query, key, value, out, scoring)
