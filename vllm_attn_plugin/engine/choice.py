@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.model_rules import is_sparse
 from vllm_attn_plugin.engine.names import ENGINE_KERNELS, kernel_of
 from vllm_attn_plugin.engine.platforms.host import Choice, current_host
 from vllm_attn_plugin.kernels.selection import get_kernel, report_fallback
@@ -24,6 +25,8 @@ class _Request:
 
 def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> Choice:
     """`selected` is the backend asked for one kind of layer, and defaults to `--attention-backend`."""
+    if config.model_config is not None and is_sparse(config.model_config):
+        return Choice(None, "this model brings its own sparse attention")
     selected = selected or config.attention_config.backend
     if (request := _request(selected)) is not None:
         if (cause := _unavailable(request.kernel)) is None:

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine import compat
 
 PLUGIN_NAME = "vllm_attn_plugin"
 
@@ -18,9 +19,14 @@ def register() -> None:
     if settings.backend() == settings.OFF:
         return
 
+    if problem := compat.unsupported_engine():
+        raise compat.UnsupportedEngineError(problem)
+
     from vllm_attn_plugin.engine import hooks, names
+    from vllm_attn_plugin.patches.registry import install_patches
 
     names.register_backends()
+    install_patches()
     hooks.attach()
 
 

@@ -9,6 +9,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.step import LayerRule, Step
+from vllm_attn_plugin.engine.validation import check_encoder_layer
 from vllm_attn_plugin.kernels.base import Kernel, dtype_name
 from vllm_attn_plugin.kernels.layer import FP8_DTYPES, Layer, Scoring
 from vllm_attn_plugin.kernels.selection import route
@@ -51,6 +52,8 @@ class PluginImpl(AttentionImpl[Step]):
 
         config = get_current_vllm_config_or_none()
         model = config and config.model_config
+        if config and attn_type == AttentionType.ENCODER_ONLY:
+            check_encoder_layer(config)
         decoder = attn_type == AttentionType.DECODER
         rswa_window = model.rswa_window if model and decoder else None
         self.rule = LayerRule(decoder, rswa_window or sliding_window, keeps_prompt=rswa_window is not None)

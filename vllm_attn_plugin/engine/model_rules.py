@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.step import LayerRule
 from vllm_attn_plugin.kernels.base import Kernel
@@ -33,20 +33,27 @@ class LayerKind:
         return Layer(device, dtype, kv_dtype, *shape, of_scores)
 
 
+def is_encoder(model: ModelConfig) -> bool:
+    """Whether the model's attention layers are ENCODER_ONLY. vLLM's answer overlooks the text config."""
+    bidirectional = not getattr(model.hf_text_config, "is_causal", True)
+    return model.attn_type == "encoder_only" or (model.runner_type == "pooling" and bidirectional)
+
+
+def is_sparse(model: ModelConfig) -> bool:
+    """Unlimited-OCR-2 selects keys itself, yet builds dense layers and reads a stock backend's metadata."""
+    return getattr(model.hf_text_config, "unlimited_ocr2", False)
+
+
 def layer_kinds(config: VllmConfig) -> list[LayerKind]:
     """The dense attention layers. MLA, sparse, linear and state-space layers are not ours."""
     model = config.model_config
-    if model is None or model.use_mla or model.is_attention_free:
+    if model is None or model.use_mla or model.is_attention_free or is_sparse(model):
         return []
-    text = model.hf_text_config
-    layer_types = list(getattr(text, "layer_types", None) or ())
-    if not layer_types:
-        layer_type = "sliding_attention" if model.get_sliding_window() else "full_attention"
-        layer_types = [layer_type] * model.get_total_num_hidden_layers()
+    layer_types = _layer_types(config)
     kinds = [
         _self_attention(config, layer_types.index(layer_type), layer_types.count(layer_type), layer_type)
         for layer_type in dict.fromkeys(layer_types)
-        if layer_type in ("full_attention", "sliding_attention", "chunked_attention", "attention")
+        if layer_type in ("full_attention", "sliding_attention", "chunked_attention")
     ]
     if model.is_encoder_decoder and kinds:
         features = (kinds[0].features & {Feature.FP8}) | {Feature.BIDIRECTIONAL}
@@ -56,22 +63,33 @@ def layer_kinds(config: VllmConfig) -> list[LayerKind]:
     return kinds
 
 
+def _layer_types(config: VllmConfig) -> list[str]:
+    model, text = config.model_config, config.model_config.hf_text_config
+    usual = "sliding_attention" if model.get_sliding_window() else "full_attention"
+    if listed := getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None):
+        # State-space hybrids say only which layers have attention.
+        return [usual if layer_type in ("attention", "hybrid") else layer_type for layer_type in listed]
+    return [usual] * (getattr(text, "decoder_layers", None) or model.get_total_num_hidden_layers())
+
+
 def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str) -> LayerKind:
     model, text = config.model_config, config.model_config.hf_text_config
-    decoder, sliding = model.attn_type != "encoder_only", layer_type == "sliding_attention"
+    decoder, sliding = not is_encoder(model), layer_type == "sliding_attention"
     # Gemma 4 clamps spans to the window on sliding layers, and has none on full ones.
     gemma4 = text.model_type.startswith("gemma4")
     spans = decoder and model.is_mm_prefix_lm and not model.is_diffusion and (sliding or not gemma4)
     window = model.rswa_window or (_window(text) if sliding and model.get_sliding_window() else None)
+    image_tokens = getattr(model.hf_config, "mm_tokens_per_image", 0)
     used = {
         Feature.CAUSAL: decoder,
         Feature.BIDIRECTIONAL: model.is_diffusion or not decoder,
         Feature.DEVICE_FLAGS: model.is_diffusion,
         Feature.WINDOW: window is not None,
         Feature.SPANS: spans,
+        Feature.WIDE_SPANS: spans and not gemma4 and window is not None and image_tokens > window,
         Feature.PREFIX: model.rswa_window is not None,
         Feature.SOFTCAP: getattr(text, "attn_logit_softcapping", None),
-        Feature.SINKS: text.model_type == "gpt_oss",
+        Feature.SINKS: _has_sinks(text, sliding),
         Feature.ALIBI: model.uses_alibi,
         Feature.FP8: decoder and config.cache_config.cache_dtype.startswith("fp8"),
     }
@@ -92,5 +110,11 @@ def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str)
 
 
 def _window(text_config: Any) -> int:
-    # ModernBERT states the distance to either side. A window also counts the query's own token.
-    return text_config.sliding_window + (text_config.model_type == "modernbert")
+    # These state the distance to either side. A window also counts the query's own token.
+    return text_config.sliding_window + (text_config.model_type in ("modernbert", "embedding_gemma2_text"))
+
+
+def _has_sinks(text_config: Any, sliding: bool) -> bool:
+    flags = ["attention_sinks", *(["swa_attention_sink_enabled", "add_swa_attention_sink_bias"] * sliding)]
+    always = text_config.model_type in ("gpt_oss", "openai_privacy_filter")
+    return always or any(getattr(text_config, flag, False) for flag in flags)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.plan import Plan
@@ -96,9 +97,13 @@ def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]] | None, key_lens: 
     spans = spans[spans[:, 1] < np.minimum(key_lens[spans[:, 0]], spans[:, 2])]
     cached = key_lens[spans[:, 0]]
     if (spans[:, 2] > cached).any():
-        warn_once(
+        # vLLM's scheduler, as we configure and patch it, makes no such cut. Another one may.
+        problem = (
             "A prefill chunk ended inside a bidirectional span, whose first tokens therefore miss its last. "
-            "Raise --max-num-batched-tokens, and leave --long-prefill-token-threshold unset."
+            "Use vLLM's own scheduler, or pass --no-enable-chunked-prefill."
         )
+        if settings.strict():
+            raise RuntimeError(problem)
+        warn_once(problem)
         spans[:, 2] = np.minimum(spans[:, 2], cached)
     return spans

@@ -5,11 +5,23 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
+from vllm_attn_plugin import settings
+
 _MARK = "_vllm_attn_plugin_wrappers"
 
 
 class PatchError(RuntimeError):
     """The host has changed shape under one of our patches."""
+
+    def __init__(self, target: str, change: str) -> None:
+        super().__init__(target, change)
+
+    def __str__(self) -> str:
+        target, change = self.args
+        return (
+            f"vllm-attn-plugin cannot patch {target}: {change}. Install a supported version of that "
+            f"package, or set {settings.BACKEND_VARIABLE}=off."
+        )
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], parameters: Iterable[str] = ()) -> None:
@@ -19,17 +31,17 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], parameters: Iterable
     The original must have all the `parameters` named.
     """
     target = f"{owner.__name__}.{name}"
-    member = inspect.getattr_static(owner, name, None)
-    binding = type(member) if isinstance(member, classmethod | staticmethod) else None
-    original = getattr(member, "__func__", member)
+    stored = inspect.getattr_static(owner, name, None)
+    binding = type(stored) if isinstance(stored, classmethod | staticmethod) else None
+    original = getattr(stored, "__func__", stored)
     if not callable(original):
-        raise PatchError(f"vllm-attn-plugin cannot patch {target}: it no longer exists.")
+        raise PatchError(target, "it no longer exists")
     label = f"{around.__module__}.{around.__qualname__}"
     applied = getattr(original, _MARK, ())
     if label in applied:
         return
     if missing := [wanted for wanted in parameters if wanted not in inspect.signature(original).parameters]:
-        raise PatchError(f"vllm-attn-plugin cannot patch {target}: it no longer takes {', '.join(missing)}.")
+        raise PatchError(target, f"it no longer takes {', '.join(missing)}")
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -44,8 +56,13 @@ def replace(module: Any, function: Callable[..., Any]) -> None:
     original = getattr(module, function.__name__, None)
     expected = list(inspect.signature(function).parameters)
     if original is None or list(inspect.signature(original).parameters) != expected:
-        raise PatchError(
-            f"vllm-attn-plugin cannot patch {module.__name__}.{function.__name__}: "
-            f"it no longer takes exactly {', '.join(expected)}."
-        )
+        target = f"{module.__name__}.{function.__name__}"
+        raise PatchError(target, f"it no longer takes exactly {', '.join(expected)}")
     setattr(module, function.__name__, function)
+
+
+def member(owner: Any, name: str) -> Any:
+    """`owner.name`, which a patch relies on."""
+    if not hasattr(owner, name):
+        raise PatchError(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", "it no longer exists")
+    return getattr(owner, name)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 
+from vllm_attn_plugin.engine import compat
 from vllm_attn_plugin.engine.platforms.host import Choice, Host
 
 
@@ -12,8 +13,15 @@ class CpuHost(Host):
         return Choice("torch", "this host has no accelerator")
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+        if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
+            yield compat.UnsupportedEngineError(problem)
         selected = config.attention_config.backend
-        if choice.kernel is None and selected.get_path().startswith("vllm."):
+        if choice.kernel is None and selected is None:
+            yield ValueError(
+                f"No attention backend can serve this model on the CPU, because {choice.reason}. "
+                "Serve it on an accelerator."
+            )
+        elif choice.kernel is None and selected.get_path().startswith("vllm."):
             yield ValueError(
                 f"--attention-backend {selected.name} needs kernels that this vLLM build lacks on the CPU. "
                 "Leave the flag out, or use PLUGIN_TORCH."

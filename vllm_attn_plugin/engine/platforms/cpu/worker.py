@@ -9,7 +9,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_attn_plugin.engine.platforms.cpu import runner_ops, sampler_ops
+from vllm_attn_plugin.engine.platforms.cpu import gated_delta_net, runner_ops, sampler_ops
 from vllm_attn_plugin.patches.wrapping import replace
 
 # Unless `--kv-cache-memory-bytes` says otherwise, the cache takes at most this much, and at most
@@ -23,6 +23,12 @@ class CpuWorker(Worker):
         from vllm import _cpu_ops
         from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+        if self.model_config.is_moe:
+            raise NotImplementedError(
+                "The CPU platform of vllm-attn-plugin has no mixture-of-experts layers. "
+                "Use vLLM's own CPU build for this model."
+            )
+        gated_delta_net.install()
         for operator in (*runner_ops.OPERATORS, *sampler_ops.OPERATORS):
             replace(_cpu_ops, operator)
         self.device = torch.device("cpu")

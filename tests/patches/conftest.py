@@ -1,0 +1,1 @@
+from tests.support.host import configure, plugin  # noqa: F401
