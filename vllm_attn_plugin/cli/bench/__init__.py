@@ -1,0 +1,1 @@
+"""`vllm-attn bench`: our kernels beside the peers that are present, in one run."""

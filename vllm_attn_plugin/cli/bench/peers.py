@@ -1,0 +1,98 @@
+"""Others' kernels on our problems. Each prepares outside the timed call whatever a step could share."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from vllm_attn_plugin.cli.bench.problem import Call, Problem
+from vllm_attn_plugin.visibility.reference import dense_mask
+
+
+def _head_major(problem: Problem) -> list[torch.Tensor]:
+    """One sequence's query, keys and values, each contiguous `[1, heads, tokens, head_size]`."""
+    return [tensor.transpose(0, 1).contiguous()[None] for tensor in (problem.query, *problem.packed)]
+
+
+def flex(problem: Problem) -> Call:
+    """Compiled FlexAttention. Building the block mask is not counted."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    (rule,) = problem.shape.batch
+    span_of = torch.full((rule.key_len,), -1, dtype=torch.int32, device=problem.device)
+    for number, (start, end) in enumerate(rule.spans):
+        span_of[start:end] = number
+
+    def visible(batch: Any, head: Any, p: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        base = k <= p if rule.window is None else (k <= p) & (p - k < rule.window)
+        return base | ((span_of[p] == span_of[k]) & (span_of[p] >= 0)) if rule.spans else base
+
+    mask = create_block_mask(visible, None, None, rule.query_len, rule.key_len, problem.device)
+    torch.compiler.reset()
+    compiled, (q, k, v) = torch.compile(flex_attention, dynamic=False), _head_major(problem)
+    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)  # type: ignore[union-attr]
+
+
+def dense_mask_sdpa(problem: Problem) -> Call:
+    (rule,) = problem.shape.batch
+    (q, k, v), mask = _head_major(problem), dense_mask(rule, problem.device)
+    return lambda: scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+
+
+def causal_sdpa(problem: Problem) -> Call:
+    """Plain causal attention whatever the problem's rule: through cuDNN on an NVIDIA GPU."""
+    q, k, v = _head_major(problem)
+    has_cudnn = problem.device.type == "cuda" and not torch.version.hip
+
+    def call() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if has_cudnn else nullcontext():
+            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+
+    return call
+
+
+def vllm_triton(problem: Problem) -> Call:
+    """vLLM's Triton kernel, with the buffers and settings that its own backend gives it."""
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    batch, shape, device = problem.batch, problem.shape, problem.device
+    window, flags = shape.batch[0].window, batch.causal.tolist()
+
+    def ints(values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    split_below, splits = 128 // shape.kv_heads, 16
+    totals = torch.empty(2, split_below, shape.heads, splits, device=device)
+    out = torch.empty_like(problem.query)
+    arguments = {
+        "cu_seqlens_q": ints(batch.query_starts),
+        "max_seqlen_q": int(batch.query_lens.max()),
+        "seqused_k": ints(batch.key_lens),
+        "max_seqlen_k": int(batch.key_lens.max()),
+        "softmax_scale": problem.scoring.scale,
+        "causal": all(flags) or ints(flags),
+        "window_size": (window - 1, 0) if window else (-1, -1),
+        "block_table": problem.block_table,
+        "softcap": 0,
+        "mm_prefix_range": ints(batch.spans[None, :, 1:] - [0, 1]) if len(batch.spans) else None,
+        "seq_threshold_3D": split_below,
+        "num_par_softmax_segments": splits,
+        "softmax_segm_output": torch.empty(*totals.shape[1:], shape.head_size, device=device),
+        "softmax_segm_max": totals[0],
+        "softmax_segm_expsum": totals[1],
+    } | dict.fromkeys(("q_descale", "k_descale", "v_descale"))
+
+    def call() -> torch.Tensor:
+        unified_attention(problem.query, problem.key, problem.value, out, **arguments)
+        return out
+
+    return call
+
+
+def device_copy(problem: Problem) -> Call:
+    """A copy that moves as many bytes, reading and writing, as attention must read from the cache."""
+    source = problem.packed[0]
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)

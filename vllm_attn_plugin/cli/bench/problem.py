@@ -1,0 +1,68 @@
+"""One attention call's shape, and random tensors for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.conformance.case import shuffled_pages
+from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.plan import Plan
+from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.rule import Visibility
+
+Call = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: tuple[Visibility, ...]
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    block_size: int = 64
+
+    def with_rules(self, **changes: object) -> "Shape":
+        return replace(self, batch=tuple(replace(rule, **changes) for rule in self.batch))  # type: ignore[arg-type]
+
+
+class Problem:
+    """A paged bfloat16 cache with shuffled blocks, and the same keys packed for peers that need that."""
+
+    def __init__(self, shape: Shape, kernel: Kernel, device: torch.device) -> None:
+        self.shape, self.kernel, self.device = shape, kernel, device
+        self.batch = Batch.of(shape.batch)
+        table, slots, blocks = shuffled_pages(self.batch.key_lens.tolist(), shape.block_size)
+        self.block_table, self._slots = table.to(device), slots.to(device)
+        random = torch.Generator(device).manual_seed(0)
+
+        def normal(*size: int) -> torch.Tensor:
+            return torch.randn(*size, shape.head_size, generator=random, device=device, dtype=torch.bfloat16)
+
+        self.query = normal(self.batch.num_rows, shape.heads)
+        self.key, self.value = (normal(blocks, shape.block_size, shape.kv_heads) for _ in "kv")
+        self.scoring = Scoring(shape.head_size**-0.5)
+
+    @cached_property
+    def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.key.flatten(0, 1)[self._slots], self.value.flatten(0, 1)[self._slots]
+
+    def plan(self, paged: bool = True) -> Plan:
+        layer = Layer.of(self.query, self.key if paged else self.packed[0], self.scoring)
+        return Plan(Batch.of(self.shape.batch), layer, self.block_table if paged else None, self.kernel, strict=True)
+
+    def ours(self, paged: bool = True) -> Call:
+        """The whole call that a layer makes, with the step's plan already lowered."""
+        plan, out = self.plan(paged), torch.empty_like(self.query)
+        key, value = (self.key, self.value) if paged else self.packed
+
+        def call() -> torch.Tensor:
+            plan.run(self.query, key, value, out, self.scoring)
+            return out
+
+        return call
+
+    def like(self, shape: Shape) -> "Problem":
+        return Problem(shape, self.kernel, self.device)
