@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
+import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionImpl
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Host:
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Why this platform cannot serve the model as chosen, each with its cure."""
         yield from ()
+
+    def scratch_cache(
+        self, impl: AttentionImpl, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """A zeroed KV cache, shaped and strided as this platform's allocator would hand it to the layer."""
+        shape = (blocks, block_size, impl.num_kv_heads, 2 * impl.head_size)
+        return torch.zeros(shape, dtype=dtype, device=device).transpose(1, 2)
 
 
 def current_host() -> Host:
