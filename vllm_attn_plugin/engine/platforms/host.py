@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pkgutil import resolve_name
+from typing import TypeVar
 
 import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl
+
+Backend = TypeVar("Backend")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Host:
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Why this platform cannot serve the model as chosen, each with its cure."""
         yield from ()
+
+    def adapt(self, backend: type[Backend]) -> type[Backend]:
+        """One of our backends, with whatever else this platform's runner asks of it."""
+        return backend
 
     def scratch_cache(
         self, impl: AttentionImpl, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
