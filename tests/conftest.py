@@ -67,6 +67,7 @@ def default_settings(monkeypatch):
     for variable in settings.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     selection.warn_once.cache_clear()
+    monkeypatch.setattr(selection, "_faults", {})
 
 
 @pytest.fixture(scope="session")

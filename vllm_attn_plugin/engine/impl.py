@@ -1,5 +1,7 @@
 """The attention impl, shared by all kernels: a layer's options in, its step's plan run."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +12,10 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.step import LayerRule, Step
 from vllm_attn_plugin.engine.validation import check_encoder_layer
-from vllm_attn_plugin.kernels.base import Kernel, dtype_name
-from vllm_attn_plugin.kernels.layer import FP8_DTYPES, Layer, Scoring
-from vllm_attn_plugin.kernels.selection import route
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.layer import FP8_DTYPES, Layer, Scoring, dtype_name
+from vllm_attn_plugin.kernels.selection import cache_writer, route
+from vllm_attn_plugin.kernels.self_check import self_check
 from vllm_attn_plugin.visibility.features import Feature, Features
 
 # vLLM's `[blocks, kv_heads, block_size, 2 * head_size]`, or vllm-ascend's keys and values apart.
@@ -78,7 +81,29 @@ class PluginImpl(AttentionImpl[Step]):
         )
         # Routing the most that any step can ask brings a fallback's warning, or its error, before serving.
         self.features = self.layer.features | self._rule_features(diffusion)
+        self._route()
+
+    def _route(self) -> None:
         self.routed_kernel = route(self.kernel, self.layer, self.features, self._strict)
+        self._cache_writer = cache_writer(self.kernel, self.layer)
+
+    def check(self, block_size: int, device: torch.device, allocate: Callable[..., KVCache]) -> None:
+        """Run the self-check, now that the cache's shape is settled. `allocate` makes a scratch cache."""
+        self.layer = replace(self.layer, device=device, block_size=block_size if self._cached else None)
+        stored = torch.uint8 if self._kv_dtype in FP8_DTYPES else self._kv_dtype
+
+        def caches(blocks: int) -> tuple[torch.Tensor, torch.Tensor]:
+            return self.split_cache(allocate(self, blocks, block_size, stored, device))
+
+        self_check(
+            self.kernel,
+            self.layer,
+            self.features,
+            window=self.rule.window,
+            strict=self._strict,
+            caches=caches,
+        )
+        self._route()
 
     def _refuse_unknown(self, other_options: dict[str, Any], dtype: torch.dtype) -> None:
         refused = [f"{name}={value!r}" for name, value in other_options.items() if value is not None]
@@ -131,7 +156,7 @@ class PluginImpl(AttentionImpl[Step]):
         # While vLLM profiles memory, the cache is still empty.
         if self._writes_cache and len(kv_cache) and (count := min(len(key), len(slot_mapping))):
             caches = self.split_cache(kv_cache)
-            self.kernel.write_cache(
+            self._cache_writer.write_cache(
                 key[:count], value[:count], *caches, slot_mapping[:count], self.scoring(layer)
             )
 

@@ -1,5 +1,6 @@
 """The metadata builder, shared by all kernels."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -7,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
 from vllm_attn_plugin.engine.impl import PluginImpl
+from vllm_attn_plugin.engine.platforms.host import current_host
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.kernels.base import Kernel
 
@@ -24,11 +26,13 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             # The engine's tensor is new on every step, and a graph needs one that stays in place.
             most = vllm_config.scheduler_config.max_num_seqs
             self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
+        # Every runner makes its builders once the cache's layout is known, and before it serves.
+        for impl in _impls(vllm_config, layer_names):
+            impl.check(kv_cache_spec.block_size, device, current_host().scratch_cache)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
-        layers = vllm_config.compilation_config.static_forward_context.values()
-        impls = [layer.impl for layer in layers if isinstance(getattr(layer, "impl", None), PluginImpl)]
+        impls = _impls(vllm_config, vllm_config.compilation_config.static_forward_context)
         if not all(
             kernel.replays_in_graphs for kernel in (cls.kernel, *(impl.routed_kernel for impl in impls))
         ):
@@ -38,6 +42,17 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
         return AttentionCGSupport.UNIFORM_BATCH
 
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
+        # The V1 runner settles on graphs before the self-check has had its say.
+        config = self.vllm_config
+        unfit = self.get_cudagraph_support(config, self.kv_cache_spec) == AttentionCGSupport.NEVER
+        if unfit and config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            raise RuntimeError(
+                "This model's attention runs on a kernel that cannot be captured in a graph. "
+                "Set cudagraph_mode to PIECEWISE, or pass --enforce-eager."
+            )
+        return self.build(0, common_attn_metadata)
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
@@ -46,3 +61,9 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             prompt_lens = self._prompt_lens[: common.num_reqs]
             prompt_lens.copy_(common.rswa_prefix_lens[: common.num_reqs], non_blocking=True)
         return Step.of(common, self._host_key_lens_exact, prompt_lens)
+
+
+def _impls(config: VllmConfig, layer_names: Iterable[str]) -> list[PluginImpl]:
+    layers = config.compilation_config.static_forward_context
+    impls = (getattr(layers.get(name), "impl", None) for name in layer_names)
+    return [impl for impl in impls if isinstance(impl, PluginImpl)]

@@ -46,9 +46,8 @@ class Step:
             key_lens = on_host.numpy()[:count].astype(np.int64)
         starts = common.query_start_loc_cpu.numpy()[: count + 1].astype(np.int64)
         flags = common.causal[:count] if isinstance(common.causal, torch.Tensor) else None
-        live = Live(
-            common.query_start_loc[: count + 1], common.seq_lens[:count], flags, prefix, host_key_lens_exact
-        )
+        on_device = (common.query_start_loc[: count + 1], common.seq_lens[:count], flags, prefix)
+        live = Live(*on_device, host_key_lens_exact, most_keys=common.max_seq_len)
         return cls(
             query_lens=starts[1:] - starts[:-1],
             key_lens=key_lens,

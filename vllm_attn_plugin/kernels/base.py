@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from vllm_attn_plugin.kernels.cache import write_cache
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer, Scoring
+from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer, Scoring, dtype_name
 from vllm_attn_plugin.visibility.batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
 
@@ -70,7 +70,3 @@ class Kernel(ABC):
         """
         write_cache(key, key_cache, slots, scoring.k_scale)
         write_cache(value, value_cache, slots, scoring.v_scale)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -55,6 +55,10 @@ class Layer:
             features=scoring.features(key.dtype),
         )
 
+    def __str__(self) -> str:
+        heads = f"{self.num_heads}/{self.num_kv_heads} heads of {self.head_size}"
+        return f"{'paged' if self.paged else 'packed'} {dtype_name(self.dtype)} layers with {heads}"
+
     @property
     def paged(self) -> bool:
         return self.block_size is not None
@@ -63,3 +67,7 @@ class Layer:
     def group(self) -> int:
         """Query heads per KV head."""
         return self.num_heads // self.num_kv_heads
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

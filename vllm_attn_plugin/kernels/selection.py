@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -13,6 +14,9 @@ from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.visibility.features import Features
 
 logger = logging.getLogger("vllm_attn_plugin")
+
+# What the self-check found wrong, by kernel and kind of layer.
+_faults: dict[tuple, str] = {}
 
 
 class FallbackError(RuntimeError):
@@ -44,11 +48,46 @@ def resolve(name: str, device: torch.device, strict: bool) -> Kernel:
 
 def route(kernel: Kernel, layer: Layer, features: Features, strict: bool) -> Kernel:
     """`kernel` if it can run `features` on `layer`, or else the first fallback that can."""
-    if (refusal := kernel.refusal(layer, features)) is None:
+    if (refusal := _refusal(kernel, layer, features)) is None:
         return kernel
-    taker = next(other for other in fallbacks(kernel, layer.device) if not other.refusal(layer, features))
-    report_fallback(f"The {kernel.name} kernel cannot run this attention: {refusal}", taker.name, strict)
+    passed_over = [(kernel, refusal)]
+    for taker in fallbacks(kernel, layer.device):
+        if (refusal := _refusal(taker, layer, features)) is None:
+            break
+        # A fallback's limits are no news to someone who asked for another kernel. Its faults are.
+        if _fault(taker, layer):
+            passed_over.append((taker, refusal))
+    problem = " ".join(
+        f"The {each.name} kernel cannot run this attention: {why}." for each, why in passed_over
+    )
+    if refusal is not None:
+        raise RuntimeError(f"{problem} No kernel is left. Report this with the output of `vllm-attn verify`.")
+    report_fallback(problem, taker.name, strict)
     return taker
+
+
+def distrust(kernel: Kernel, layer: Layer, fault: str) -> None:
+    """From now on, `route` and `cache_writer` pass over `kernel` for layers of this kind."""
+    _faults[_kind(kernel, layer)] = fault
+
+
+def cache_writer(kernel: Kernel, layer: Layer) -> Kernel:
+    """Any kernel can write any cache, so only a fault moves the write to a fallback."""
+    if not _fault(kernel, layer):
+        return kernel
+    return next(other for other in fallbacks(kernel, layer.device) if not _fault(other, layer))
+
+
+def _refusal(kernel: Kernel, layer: Layer, features: Features) -> str | None:
+    return _fault(kernel, layer) or kernel.refusal(layer, features)
+
+
+def _fault(kernel: Kernel, layer: Layer) -> str | None:
+    return _faults.get(_kind(kernel, layer)) if _faults else None
+
+
+def _kind(kernel: Kernel, layer: Layer) -> tuple:
+    return kernel.name, replace(layer, device=torch.device(layer.device.type), block_size=layer.paged)
 
 
 def fallbacks(kernel: Kernel, device: torch.device) -> Iterator[Kernel]:

@@ -14,13 +14,14 @@ def seen_keys(
     """Each sequence's `[query_len, key_len]` grid of the keys that `attend` gave weight to.
 
     `attend` takes packed float32 values and must score all keys alike, as a zero query does. The
-    values are one-hot, so each call reveals `head_size` keys of every sequence.
+    values are one-hot, so each call reveals `kv_heads * head_size` keys of every sequence.
     """
     positions = torch.cat([torch.arange(rule.key_len) for rule in batch])
-    columns = []
-    for first in range(0, max(1, *(rule.key_len for rule in batch)), head_size):
-        one_hot = (positions[:, None] == first + torch.arange(head_size)).float()
-        columns.append((attend(one_hot[:, None].repeat(1, kv_heads, 1)) != 0).any(1).cpu())
+    width, columns = kv_heads * head_size, []
+    for first in range(0, max(1, *(rule.key_len for rule in batch)), width):
+        one_hot = (positions[:, None] == first + torch.arange(width)).float()
+        weighted = attend(one_hot.unflatten(1, (kv_heads, head_size))).cpu() != 0
+        columns.append(weighted.unflatten(1, (kv_heads, -1)).any(2).flatten(1))
     grids = torch.cat(columns, 1).split([rule.query_len for rule in batch])
     return [grid[:, : rule.key_len] for grid, rule in zip(grids, batch, strict=True)]
 

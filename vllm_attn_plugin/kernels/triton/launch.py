@@ -111,10 +111,11 @@ class Launcher:
         k_page, k_stride, k_head, k_dim = key.stride() if layer.paged else (0, *key.stride())
         v_page, v_stride, v_head, v_dim = value.stride() if layer.paged else (0, *value.stride())
         variant = ((k_stride, k_dim, v_stride, v_dim), self._has_prefix, scale > 0)
-        if (layer, variant) not in _compiled:
+        signature = (layer, variant, None if scoring.sinks is None else scoring.sinks.dtype)
+        if signature not in _compiled:
             # Empty launches compile every program now, so that no later batch stalls for one.
             grids = [(Grid(tile, items=0, splits=2), self._starts) for tile in tiles_for(layer)] + grids
-            _compiled.add((layer, variant))
+            _compiled.add(signature)
         inputs = (query, *query.stride(), key, k_page, k_head, value, v_page, v_head, *self._rule)
         numbers = (scale, scoring.v_scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes)
         for grid, work in grids:

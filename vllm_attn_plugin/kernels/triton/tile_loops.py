@@ -54,7 +54,9 @@ def whole_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
     acc, top, total = state
     if C.steady:
         top = tl.where((top == NO_SCORE) & (begin < end), 0.0, top)
-        sums = tl.full([C.rows, 8], 0, tl.float32)  # columns that one thread holds, so adding needs no exchange
+        sums = tl.full(
+            [C.rows, 8], 0, tl.float32
+        )  # columns that one thread holds, so adding needs no exchange
     # Fetching page numbers one step early lets the compiler pipeline the loads that depend on them.
     ahead = _pages(source, begin, end, C)
     for first_key in range(begin, end, C.keys):
