@@ -1,6 +1,7 @@
 """The metadata builder, shared by all kernels."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -28,7 +29,7 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
         # Every runner makes its builders once the cache's layout is known, and before it serves.
         for impl in _impls(vllm_config, layer_names):
-            impl.check(kv_cache_spec.block_size, device, current_host().scratch_cache)
+            impl.check(kv_cache_spec.block_size, device, partial(current_host().scratch_cache, vllm_config))
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:

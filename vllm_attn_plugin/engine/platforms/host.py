@@ -12,6 +12,10 @@ from vllm.v1.attention.backend import AttentionImpl
 
 Backend = TypeVar("Backend")
 
+_TOKEN_MAJOR = (0, 2, 1, 3)
+_ASCEND_PLATFORM = "vllm_ascend.platform.NPUPlatform"
+_ASCEND_HOST = "vllm_attn_plugin.engine.platforms.ascend.host.AscendHost"
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -38,14 +42,26 @@ class Host:
         return backend
 
     def scratch_cache(
-        self, impl: AttentionImpl, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        config: VllmConfig,
+        impl: AttentionImpl,
+        blocks: int,
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """A zeroed KV cache, shaped and strided as this platform's allocator would hand it to the layer."""
-        shape = (blocks, block_size, impl.num_kv_heads, 2 * impl.head_size)
-        return torch.zeros(shape, dtype=dtype, device=device).transpose(1, 2)
+        cache, shape = config.cache_config, (blocks, impl.num_kv_heads, block_size, 2 * impl.head_size)
+        order = (
+            cache.get_resolved_kv_cache_layout().layer_view_order if cache.kv_cache_layout else _TOKEN_MAJOR
+        )
+        return torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
 
 
 def current_host() -> Host:
-    """Our platforms name their host in `plugin_host`."""
-    path = getattr(type(current_platform), "plugin_host", None)
+    """Our platforms name their host in `plugin_host`. vllm-ascend's is known by its own name."""
+    platform = type(current_platform)
+    if any(f"{base.__module__}.{base.__name__}" == _ASCEND_PLATFORM for base in platform.__mro__):
+        return resolve_name(_ASCEND_HOST)()
+    path = getattr(platform, "plugin_host", None)
     return resolve_name(path)() if path else Host()

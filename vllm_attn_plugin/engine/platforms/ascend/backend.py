@@ -1,0 +1,111 @@
+"""What vllm-ascend's allocator, runner and connectors ask of a backend, beyond what vLLM's do."""
+
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_attn_plugin.engine.backend import PluginBackend
+from vllm_attn_plugin.engine.impl import KVCache, PluginImpl
+from vllm_attn_plugin.engine.metadata import PluginMetadataBuilder
+from vllm_attn_plugin.engine.platforms.ascend import bridges
+from vllm_attn_plugin.engine.platforms.ascend.stock import ACCEPT_STOCK
+from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
+
+
+class NpuBackend(PluginBackend):
+    # Its connectors expect the write inside the layer, and there the step can cut the padding off first.
+    forward_includes_kv_cache_update = True
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        return 2, num_blocks, block_size, num_kv_heads, head_size
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBNHC,)
+
+    @classmethod
+    def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[Any]:
+        """Hybrid models get larger pages than the operators read in place. This makes the runner split them."""
+        return [BLOCK_SIZE]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return BLOCK_SIZE
+
+
+class NpuImpl(PluginImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = get_current_vllm_config_or_none()
+        self._has_connector = config is not None and config.kv_transfer_config is not None
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: KVCache,
+        attn_metadata: Step | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        if attn_metadata is not None and key is not None:
+            self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
+        with self._overlap_transfers(attn_metadata, key):
+            return super().forward(layer, query, key, value, kv_cache, attn_metadata, *args, **kwargs)
+
+    def _overlap_transfers(self, step: Step | None, key: torch.Tensor | None) -> AbstractContextManager:
+        """Layerwise connectors wait for these two signals, to send this layer and to load the next."""
+        if not self._has_connector or step is None:
+            return nullcontext()
+        from vllm_ascend.attention.attention_v1 import attention_transfer_window, notify_kv_cache_written
+
+        if self._writes_cache and key is not None:
+            notify_kv_cache_written()
+        return attention_transfer_window()
+
+
+class NpuMetadataBuilder(PluginMetadataBuilder):
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        bridges.require(vllm_config.model_config)
+        layers = vllm_config.compilation_config.static_forward_context
+        for impl in (layers[name].impl for name in layer_names):
+            if not isinstance(impl, PluginImpl):  # a quantised checkpoint swaps the class as it loads
+                raise NotImplementedError(
+                    f"This checkpoint quantises its KV cache, which only vllm-ascend's {type(impl).__name__} "
+                    f"reads. Use one that does not, or {ACCEPT_STOCK}."
+                )
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Step:
+        common = copy(common_attn_metadata)  # other builders share it
+        vars(common).update(bridges.fields(self.vllm_config.model_config))
+        # vllm-ascend pads with requests that own the padding tokens, and may have no keys or block-table row.
+        starts = common.query_start_loc_cpu.numpy()[: common.num_reqs]
+        common.num_reqs = int(starts.searchsorted(common.num_actual_tokens))
+        common.slot_mapping = common.slot_mapping[: common.num_actual_tokens]
+        return super().build(common_prefix_len, common, fast_build)
+
+
+def adapted(backend: type[PluginBackend]) -> type[PluginBackend]:
+    """`backend`, of any kernel, under the same names."""
+
+    def mixed(addition: type, base: type, **members: type) -> Any:
+        return type(base.__name__, (addition, base), {"__module__": base.__module__, **members})
+
+    impl, builder = mixed(NpuImpl, backend.impl_class), mixed(NpuMetadataBuilder, backend.builder_class)
+    return mixed(NpuBackend, backend, impl_class=impl, builder_class=builder)
