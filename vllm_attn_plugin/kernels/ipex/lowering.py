@@ -42,7 +42,12 @@ def _run(
         used, table = table.unique(return_inverse=True)
         key, value = key[used].contiguous(), value[used].contiguous()
     calls = [
-        (pieces, partial(_attend_from_self if pieces.band.left == 0 else _attend, pieces, block_rows(table, pieces)))
+        (
+            pieces,
+            partial(
+                _attend_from_self if pieces.band.left == 0 else _attend, pieces, block_rows(table, pieces)
+            ),
+        )
         for pieces in groups
     ]
     run_pieces(batch, calls, query.device)(query, key, value, out, scoring)
@@ -100,8 +105,12 @@ def _attend_from_self(
         ends = np.minimum(ends, position + pieces.band.right + 1)
     keys = np.minimum(position[:, None] + np.arange((ends - position).max()), ends[:, None] - 1)
     block_size = key.shape[2]
-    slots = table.numpy()[piece[:, None], keys // block_size].astype(np.int64) * block_size + keys % block_size
+    slots = (
+        table.numpy()[piece[:, None], keys // block_size].astype(np.int64) * block_size + keys % block_size
+    )
     used, table = torch.from_numpy(slots).unique(return_inverse=True)
-    key, value = (cache[used // block_size, :, used % block_size, None].contiguous() for cache in (key, value))
+    key, value = (
+        cache[used // block_size, :, used % block_size, None].contiguous() for cache in (key, value)
+    )
     rows = Pieces(FULL, pieces.sequence[piece], pieces.rows, np.ones_like(piece), ends - position)
     return _attend(rows, table, query, key, value, out, scoring)

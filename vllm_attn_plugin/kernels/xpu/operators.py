@@ -15,7 +15,8 @@ from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 
 TESTED_VERSION = "0.1.16.2"
 FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
-# Xe's 2D block loads keep the height of a surface in 24 bits.
+# Xe's 2D block loads keep the height of a surface in 24 bits. Intel's source splits taller ones on Xe2,
+# but we could not confirm that for Xe3, and a wrapped address is a wrong answer that no check would see.
 MAX_CACHE_ROWS = 2**24
 
 _OPERATORS = ("_vllm_fa2_C::varlen_fwd", "_C_cache_ops::reshape_and_cache_flash")
@@ -61,13 +62,19 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def check_addressable(cache: torch.Tensor) -> None:
-    """The kernels address a cache as rows one token apart, gaps between its blocks included."""
-    rows_per_block = cache.stride(0) // max(cache.stride(1), 1)
-    if len(cache) * rows_per_block > MAX_CACHE_ROWS:
+def check_addressable(key: torch.Tensor, value: torch.Tensor) -> None:
+    """The kernels address both caches as rows one token apart, gaps between their blocks included."""
+    rows_per_block = key.stride(0) // max(key.stride(1), 1)
+    if not all(0 < cache.stride(0) == rows_per_block * cache.stride(1) for cache in (key, value)):
+        raise ValueError(
+            "The xpu kernel needs the blocks of keys and of values the same whole number of tokens apart, "
+            f"but their strides are {key.stride()} and {value.stride()}. Make them contiguous, "
+            f"or set {settings.BACKEND_VARIABLE}=triton."
+        )
+    if len(key) * rows_per_block > MAX_CACHE_ROWS:
         most = MAX_CACHE_ROWS // rows_per_block
         raise ValueError(
-            f"The key cache has {len(cache)} blocks, {rows_per_block} rows apart, but the xpu kernel "
+            f"The key cache has {len(key)} blocks, {rows_per_block} rows apart, but the xpu kernel "
             f"addresses at most 2**24 rows, which is {most} blocks. Shrink the cache (in vLLM, with "
             "--num-gpu-blocks-override or --kv-cache-memory-bytes), "
             f"or set {settings.BACKEND_VARIABLE}=triton."
@@ -84,7 +91,7 @@ def attend(
 ) -> torch.Tensor:
     """One `flash_attn_varlen_func` call. With `options` bound, it is a `piecewise.Call`."""
     if key.dim() == 4:
-        check_addressable(key)
+        check_addressable(key, value)
     if key.dtype in FP8_FORMATS:
         options["k_descale"], options["v_descale"] = _scales(scoring, query.device)
     query, scale = with_positive_scale(query, scoring.scale)
@@ -119,8 +126,6 @@ def write_cache(
     _interface()
     if len(slots) == 0:
         return
-    if key.element_size() == 2:  # vLLM's warm-up writes the cache even where it attends nothing
-        check_addressable(key_cache)
     cache_format = FP8_FORMATS.get(key_cache.dtype, "auto")
     if cache_format == "auto":
         scales = (key.new_empty((), dtype=torch.float32),) * 2  # required, and never read
