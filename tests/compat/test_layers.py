@@ -10,6 +10,11 @@ from vllm_attn_plugin import settings
 BIDIRECTIONAL_POOLING = {"runner": "pooling", "convert": "embed", "hf_overrides": {"is_causal": False}}
 
 
+@pytest.fixture(autouse=True)
+def no_self_check(monkeypatch):
+    monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")  # slow under Triton's interpreter
+
+
 @pytest.fixture
 def strict(monkeypatch):
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
@@ -45,7 +50,9 @@ def test_gemma4_clamps_spans_on_sliding_layers_and_has_none_on_full_ones(kernel,
     sliding = RealLayer(config, per_layer_sliding_window=4, mm_prefix_clamp_sliding_window=True)
     full = RealLayer(config)
     common = common_metadata([12], [12], mm_req_doc_ranges={0: [(2, 9)]})
-    steps = {f"model.{each.name}": each.group.get_metadata_builder().build(0, common) for each in (sliding, full)}
+    steps = {
+        f"model.{each.name}": each.group.get_metadata_builder().build(0, common) for each in (sliding, full)
+    }
     model = Model.__new__(Model)
     model._full_attn_layer_idxs = {1}
     with set_forward_context(steps, config):

@@ -76,7 +76,7 @@ def test_sparse_unlimited_ocr_is_left_to_the_engine(configure, monkeypatch):
 
     if not hasattr(UnlimitedOCRForCausalLMConfig, "_configure_v2"):
         pytest.skip("this engine has no Unlimited-OCR-2")
-    with pytest.raises(ValueError, match="its own sparse attention. Serve it on an accelerator"):
+    with pytest.raises(ValueError, match=r"its own sparse attention\. Serve it on an accelerator"):
         configure(models.UNLIMITED_OCR_2)
 
     monkeypatch.setattr(validation, "current_host", Host)

@@ -1,6 +1,9 @@
 """Configurations that cannot work fail before any weight loads."""
 
+import json
+
 import pytest
+import transformers
 
 from tests.support import checkpoints as models
 from tests.support import tiny_models
@@ -29,6 +32,18 @@ def test_pcp_with_a_hybrid_encoder_is_refused(engine_kernel, configure):
     configure(encoder, engine_kernel, **POOLING, prefill_context_parallel_size=1)
     with pytest.raises(NotImplementedError, match=SHARDED_ENCODER):
         configure(encoder, engine_kernel, **POOLING, prefill_context_parallel_size=2)
+
+
+def test_colqwen_is_known_for_an_encoder_by_its_own_declaration(configure, tmp_path):
+    parts = (
+        transformers.Qwen2VLImageProcessor(),
+        tiny_models.tokenizer(),
+        transformers.Qwen3VLVideoProcessor(),
+    )
+    transformers.Qwen3VLProcessor(*parts).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(models.COLQWEN3_5))
+    with pytest.raises(NotImplementedError, match=SHARDED_ENCODER):
+        engine_config(tmp_path, prefill_context_parallel_size=2)
 
 
 def test_pcp_with_an_encoder_is_refused_whoever_serves_it(configure, another_platform):
@@ -72,7 +87,7 @@ def test_all_problems_are_reported_at_once(configure, monkeypatch):
 def test_a_budget_too_small_for_an_image_is_refused(engine_kernel, configure, tmp_path, monkeypatch):
     monkeypatch.setenv(settings.BACKEND_VARIABLE, engine_kernel)
     tiny_models.gemma3(tmp_path)
-    options = {"max_num_seqs": 4, "dtype": "float16"}
+    options = {"max_num_seqs": 4, "dtype": "bfloat16"}
     # 16 embeddings, which is all that vLLM counts, between two markers and two newlines.
     engine_config(tmp_path, max_num_batched_tokens=20, long_prefill_token_threshold=20, **options)
     with pytest.raises(ValueError, match="has 2 problems") as refusal:
@@ -85,3 +100,19 @@ def test_a_budget_too_small_for_an_image_is_refused(engine_kernel, configure, tm
 def test_a_stock_backend_is_refused_on_the_cpu(configure):
     with pytest.raises(ValueError, match="FLASH_ATTN needs kernels that this vLLM build lacks"):
         configure(models.MISTRAL, attention_backend="FLASH_ATTN")
+
+
+def test_a_broken_image_processor_stops_start_up(configure, tmp_path):
+    tiny_models.gemma3(tmp_path)
+    (tmp_path / "processor_config.json").unlink()
+    with pytest.raises(OSError, match="image processor"):
+        engine_config(tmp_path, dtype="bfloat16")
+
+
+def test_a_kv_connector_is_refused_for_images_longer_than_the_window(configure):
+    from vllm.config import KVTransferConfig
+
+    options = {"kv_transfer_config": KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")}
+    configure(models.GEMMA3, **options)
+    with pytest.raises(ValueError, match=r"longer than its window.*--kv-transfer-config"):
+        configure(models.GEMMA3 | {"mm_tokens_per_image": 16}, **options)

@@ -30,5 +30,7 @@ def test_one_message_names_the_versions_the_gap_and_a_tested_combination(version
 def test_the_cpu_platform_needs_the_standalone_runner(configure, monkeypatch):
     monkeypatch.setattr(compat, "CPU_RUNNER_API", CPU_RUNNER_API)
     monkeypatch.delattr("vllm.platforms.interface.Platform.uses_standalone_cpu_model_runner", raising=False)
-    with pytest.raises(compat.UnsupportedEngineError, match=r"serve on the CPU .*standalone.*Installed: vllm"):
+    with pytest.raises(
+        compat.UnsupportedEngineError, match=r"serve on the CPU .*standalone.*Installed: vllm"
+    ):
         configure(checkpoints.MISTRAL)

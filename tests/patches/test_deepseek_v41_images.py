@@ -41,15 +41,17 @@ def v41_config(ratio=0):
 
 
 def v4_config():
-    from vllm.transformers_utils.configs.deepseek_v4 import DeepseekV4Config
-
-    return DeepseekV4Config(sliding_window=WINDOW, vision_n_layers=1, vision_max_n_token=2048)
+    own = find_spec(name := "vllm.transformers_utils.configs.deepseek_v4")
+    config_class = import_module(name if own else "transformers").DeepseekV4Config
+    return config_class(sliding_window=WINDOW, vision_n_layers=1, vision_max_n_token=2048)
 
 
 def has_prefix(config):
     from vllm.transformers_utils import model_arch_config_convertor as convertors
 
-    own = convertors.MODEL_ARCH_CONFIG_CONVERTORS.get(config.model_type, convertors.ModelArchConfigConvertorBase)
+    own = convertors.MODEL_ARCH_CONFIG_CONVERTORS.get(
+        config.model_type, convertors.ModelArchConfigConvertorBase
+    )
     return own(config, config).is_mm_prefix_lm()
 
 
@@ -66,7 +68,9 @@ def build(config, query_len, key_len, image=IMAGE):
     )
     spec = specs.MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=512, dtype=torch.bfloat16)
     v41 = config.model_type == "deepseek_v41"
-    builder = DeepseekV41SparseSWAMetadataBuilder if v41 else import_module(SWA).DeepseekSparseSWAMetadataBuilder
+    builder = (
+        DeepseekV41SparseSWAMetadataBuilder if v41 else import_module(SWA).DeepseekSparseSWAMetadataBuilder
+    )
     common = common_metadata([query_len], [key_len], BLOCK, mm_req_doc_ranges={0: [image]})
     return builder(spec, ["layer"], engine, torch.device("cpu")).build(0, common)
 
@@ -147,7 +151,9 @@ def test_the_layer_leaves_no_room_for_an_image(faulty_engine):
         config = v41_config()
         sizes = "hidden_size num_attention_heads q_lora_rank o_lora_rank head_dim qk_rope_head_dim o_groups"
         config.update(dict.fromkeys(sizes.split(), 64))
-        engine = SimpleNamespace(model_config=SimpleNamespace(hf_config=config), quant_config=None, cache_config=None)
+        engine = SimpleNamespace(
+            model_config=SimpleNamespace(hf_config=config), quant_config=None, cache_config=None
+        )
         with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError) as stop:
             patch.setattr(module, "get_tensor_model_parallel_world_size", lambda: 1)
             Layer(engine, "layers.0.attn")

@@ -71,7 +71,9 @@ def test_self_conditioning_is_written_in_the_dtype_of_its_state(stock, no_compil
         return
     state, slot, unpinned = torch.zeros_like(expected), torch.tensor([0]), torch.zeros(1, CANVAS, dtype=bool)
     model = (torch.full((1, HIDDEN), 3.0).bfloat16(), torch.tensor(2.0).bfloat16())
-    module._store_self_conditioning(state, slot, slot == 0, torch.ones(1, CANVAS, 1), unpinned, *model, 0, 1, 1, "")
+    module._store_self_conditioning(
+        state, slot, slot == 0, torch.ones(1, CANVAS, 1), unpinned, *model, 0, 1, 1, ""
+    )
     torch.testing.assert_close(state, expected)
 
 

@@ -15,7 +15,9 @@ def features(images):
     from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
     return [
-        MultiModalFeatureSpec(MultiModalKwargsItem(), "image", f"of {end - start}", PlaceholderRange(start, end - start))
+        MultiModalFeatureSpec(
+            MultiModalKwargsItem(), "image", f"of {end - start}", PlaceholderRange(start, end - start)
+        )
         for start, end in images
     ]
 
@@ -39,7 +41,8 @@ def scheduler(configure, monkeypatch):
         else:
             from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-            group = FullAttentionManager.layer_config(caches.AttentionSpec(**shape))
+            layer = FullAttentionManager.layer_config(caches.AttentionSpec(**shape))
+            group = caches.KVCacheGroup.from_layers({"layer": layer})
         cache = caches.KVCacheConfig(num_blocks=64, kv_cache_tensors=[], kv_cache_groups=[group])
         return module.Scheduler(config, cache, StructuredOutputManager(config), BLOCK, BLOCK)
 

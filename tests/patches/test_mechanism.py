@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import checkpoints
+from tests.support.host import unpatch
 from vllm_attn_plugin.engine.entry_points import register
 from vllm_attn_plugin.patches.patch import Patch
 from vllm_attn_plugin.patches.wrapping import PatchError, wrap
@@ -66,6 +68,28 @@ def test_a_changed_target_fails_loudly(host, source, complaint):
         model.patch.install()
         import_module(model.name)
     assert model.name not in sys.modules
+
+
+def test_a_lost_module_stops_only_the_model_that_needs_it(configure, monkeypatch):
+    from vllm_attn_plugin.patches.diffusion_gemma_eager import PATCH
+
+    monkeypatch.setattr(PATCH, "edits", {"vllm.model_executor.models.moved_away": None})
+    register()
+    assert not PATCH.is_active()
+    configure(checkpoints.GEMMA4)
+    with pytest.raises(PatchError, match="moved_away: it no longer exists"):
+        configure(checkpoints.DIFFUSION_GEMMA)
+
+
+def test_a_patch_reaches_under_another_plugins_subclass(monkeypatch):
+    """vllm-ascend replaces the scheduler, but the engine's other schedulers still derive from the first."""
+    from vllm.v1.core.sched import scheduler
+
+    stock = scheduler.Scheduler
+    unpatch(monkeypatch, stock, "__init__")
+    monkeypatch.setattr(scheduler, "Scheduler", type("Theirs", (stock,), {}))
+    register()
+    assert len(stock.__init__._vllm_attn_plugin_wrappers) == 1
 
 
 def test_loading_the_plugin_again_changes_nothing():

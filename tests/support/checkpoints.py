@@ -30,6 +30,12 @@ QWEN3_5 = checkpoint(
     head_dim=64,
     layer_types=["linear_attention"] * 3 + ["full_attention"],
 )
+COLQWEN3_5 = checkpoint(
+    "ColQwen3_5",
+    "qwen3_5",
+    {"text_config": {name: QWEN3_5[name] for name in (*SHAPE, "head_dim", "layer_types")}},
+    retrieval_attention_contract="bidirectional",
+)
 WHISPER = checkpoint(
     "WhisperForConditionalGeneration",
     "whisper",
@@ -48,7 +54,9 @@ _GEMMA4_TEXT = INTERLEAVED | {
     "global_head_dim": 128,
     "use_bidirectional_attention": "vision",
 }
-GEMMA4 = checkpoint("Gemma4ForConditionalGeneration", "gemma4", {"text_config": _GEMMA4_TEXT, "vision_config": {}})
+GEMMA4 = checkpoint(
+    "Gemma4ForConditionalGeneration", "gemma4", {"text_config": _GEMMA4_TEXT, "vision_config": {}}
+)
 DIFFUSION_GEMMA = checkpoint(
     "DiffusionGemmaForBlockDiffusion",
     "diffusion_gemma",

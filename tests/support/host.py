@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import SimpleNamespace
 
@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support.engines import engine_config
+from tests.support.vendors import fused
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import compat
 
@@ -35,7 +36,9 @@ def configure(tmp_path, monkeypatch):
     from vllm.config import VllmConfig
 
     monkeypatch.setattr(compat, "CPU_RUNNER_API", ())
-    monkeypatch.setattr(VllmConfig, "_validate_v2_model_runner", lambda config: None)
+    allow_float16(monkeypatch)
+    for check in {"_validate_model_runner", "_validate_v2_model_runner"} & set(vars(VllmConfig)):
+        monkeypatch.setattr(VllmConfig, check, lambda config: None)
 
     def build(checkpoint, kernel=None, **options):
         if kernel:
@@ -46,6 +49,11 @@ def configure(tmp_path, monkeypatch):
         return engine_config(folder, **({"skip_tokenizer_init": True, "dtype": "float16"} | options))
 
     return build
+
+
+def allow_float16(monkeypatch):
+    """Real Gemma weights overflow it. Ours don't, and bfloat16 is too coarse to compare."""
+    monkeypatch.setattr("vllm.config.model._FLOAT16_NOT_SUPPORTED_MODELS", {})
 
 
 def unpatch(monkeypatch, owner, name):
@@ -122,9 +130,13 @@ class RealLayer:
         step = step or self.group.get_metadata_builder().build(0, common)
         values = torch.eye(HEAD_SIZE, dtype=self.layer.dtype)[common.slot_mapping % BLOCK].repeat(1, HEADS)
         zeros = torch.zeros_like(values)
-        with set_forward_context({self.name: step}, self.config, slot_mapping={self.name: common.slot_mapping}):
+        slots = {self.name: common.slot_mapping}
+        with set_forward_context({self.name: step}, self.config, slot_mapping=slots), self.on_its_kernel():
             out = self.layer(zeros, zeros, values)
         return [row.nonzero().flatten().tolist() for row in out[:, :HEAD_SIZE]]
+
+    def on_its_kernel(self):
+        return fused(self.layer.impl.kernel.name) if settings.strict() else nullcontext()
 
     def step_from(self, model_state, common):
         """The metadata that one of the V2 runner's model states builds for this batch."""
@@ -143,12 +155,14 @@ class RealLayer:
             idx_mapping=rows,
             idx_mapping_np=rows.numpy(),
             is_prefilling_np=(rows >= 0).numpy(),
-            **dict.fromkeys(["max_query_len", "positions", "prompt_lens", "fast_prefill"]),
+            **dict.fromkeys(["max_query_len", "positions", "prompt_lens", "fast_prefill", "pcp"]),
             **dict.fromkeys(["dcp_local_seq_lens", "dcp_local_seq_lens_cpu_upper_bound"]),
         )
         tables, slots = (common.block_table_tensor,), common.slot_mapping[None]
         cache = SimpleNamespace(kv_cache_groups=[None])
-        return model_state.prepare_attn(batch, CUDAGraphMode.NONE, tables, slots, [[self.group]], cache)[self.name]
+        return model_state.prepare_attn(batch, CUDAGraphMode.NONE, tables, slots, [[self.group]], cache)[
+            self.name
+        ]
 
 
 def keys(first, last):

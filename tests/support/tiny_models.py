@@ -70,8 +70,27 @@ def modernbert(folder):
     return save(transformers.ModernBertModel, config, folder)
 
 
-def gemma3(folder, window=24):
-    """With a vision tower that gives 16 tokens for an image. Returns the model and its processor."""
+def qwen3_5(folder):
+    """Gated DeltaNet layers around one attention layer. The last of them reads what that layer wrote."""
+    layer_types = ["linear_attention", "full_attention", "linear_attention"]
+    config = transformers.Qwen3_5TextConfig(
+        **DECODER_SHAPE | {"num_hidden_layers": 3},
+        layer_types=layer_types,
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+    )
+    model = save(transformers.Qwen3_5ForCausalLM, config, folder)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            torch.nn.init.constant_(parameter, -4)  # as initialised, the state forgets within a token or two
+    model.save_pretrained(folder)
+    return model
+
+
+def gemma3(folder, window=24, image_side=4):
+    """An image takes `image_side ** 2` tokens. Returns the model and its processor."""
     words = tokenizer(**IMAGE_TOKENS)
     layer_types = ["sliding_attention", "full_attention"]
     config = transformers.Gemma3Config(
@@ -83,19 +102,18 @@ def gemma3(folder, window=24):
             "num_hidden_layers": 1,
             "num_attention_heads": 2,
             "image_size": 32,
-            "patch_size": 8,
+            "patch_size": 32 // image_side,
             "vision_use_head": False,
         },
-        mm_tokens_per_image=16,
+        mm_tokens_per_image=image_side**2,
         boi_token_index=words.boi_token_id,
         eoi_token_index=words.eoi_token_id,
         image_token_index=words.image_token_id,
         initializer_range=0.2,
     )
     model = save(transformers.Gemma3ForConditionalGeneration, config, folder)
-    torch.nn.init.normal_(
-        model.model.multi_modal_projector.mm_input_projection_weight, std=0.2
-    )  # starts at zero
+    projection = model.model.multi_modal_projector.mm_input_projection_weight  # starts at zero
+    torch.nn.init.normal_(projection, std=0.2)
     model.save_pretrained(folder)
     # transformers saves the vision tower without a level that vLLM expects.
     path = folder / "model.safetensors"
@@ -107,9 +125,59 @@ def gemma3(folder, window=24):
     }
     save_file(weights, path, metadata={"format": "pt"})
     images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
-    processor = transformers.Gemma3Processor(images, words, image_seq_length=16)
+    processor = transformers.Gemma3Processor(images, words, image_seq_length=image_side**2)
     processor.save_pretrained(folder)
     return model, processor
+
+
+def gemma4(folder):
+    """A square image takes 64 tokens, four times the window. Returns the model and its processor."""
+    audio_tokens = {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
+    words = tokenizer(**IMAGE_TOKENS, **audio_tokens, video_token="<|video|>")
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    config = transformers.Gemma4Config(
+        text_config=DECODER_SHAPE
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+            "sliding_window": 16,
+            "global_head_dim": 128,
+            "hidden_size_per_layer_input": 0,
+            "use_bidirectional_attention": "vision",
+        },
+        vision_config=patches
+        | {
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "position_embedding_size": 512,
+            "default_output_length": 70,
+        },
+        **{f"{name}_id": getattr(words, f"{name}_id") for name in (*IMAGE_TOKENS, "video_token")},
+        initializer_range=0.2,
+    )
+    model = save(transformers.Gemma4ForConditionalGeneration, config, folder)
+    # As initialised, an image's tokens are all alike, and each query attends to a single key.
+    torch.nn.init.normal_(model.model.vision_tower.patch_embedder.position_embedding_table)
+    for layer in model.model.language_model.layers:
+        torch.nn.init.constant_(layer.self_attn.q_norm.weight, 0.2)
+    model.save_pretrained(folder)
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(**patches, max_soft_tokens=70),
+        words,
+        transformers.Gemma4VideoProcessor(**patches),
+        image_seq_length=70,
+    )
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def text(count, first=0):
+    return " ".join(f"w{first + n}" for n in range(count))
 
 
 def noise_image(seed):

@@ -6,7 +6,6 @@ from typing import Any
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.compat import largest_inputs
-from vllm_attn_plugin.engine.log import logger
 
 # On a model or its config, this only stops the runner from discarding spans longer than the window.
 # Whether a layer clamps them is that layer's own attribute.
@@ -22,7 +21,7 @@ def keep_long_spans(model: ModelConfig) -> None:
 
 
 def has_spans(config: VllmConfig) -> bool:
-    return config.model_config.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model
+    return config.model_config.is_mm_prefix_lm and config.model_config.is_multimodal_model
 
 
 def chunk_problems(config: VllmConfig, modality: str, tokens: int) -> Iterator[str]:
@@ -36,20 +35,20 @@ def chunk_problems(config: VllmConfig, modality: str, tokens: int) -> Iterator[s
 
 
 def image_tokens(model: ModelConfig) -> int:
-    """How many tokens the largest image takes, or 0 if the model is given none or cannot say."""
+    """How many tokens the largest image takes, or 0 if the model is given none.
+
+    The engine sizes its encoder's budget by the same calls, so an error here would have stopped it too.
+    """
     from vllm.multimodal import MULTIMODAL_REGISTRY
     from vllm.utils.torch_utils import set_default_torch_num_threads
 
-    try:
-        with set_default_torch_num_threads(1):  # a thread pool would hang the engine's fork
-            processor = MULTIMODAL_REGISTRY.create_processor(model)
-            if not processor.info.allowed_mm_limits.get("image"):
-                return 0
-            if known := processor.info.get_mm_max_tokens_per_item(model.max_model_len, {"image": 1}):
-                return known.get("image", 0)
-            places = largest_inputs(processor, model, {"image": 1})["mm_placeholders"]["image"]
-            return max(place.length for place in places)
-    except Exception as cause:
-        # A configuration needs no processor. An engine loads it next, and reports its failure in full.
-        logger.warning("vllm-attn-plugin cannot check the token budget against an image: %s", cause)
+    if model.skip_tokenizer_init:  # no processor to ask, but each request is still checked
         return 0
+    with set_default_torch_num_threads(1):  # a thread pool would hang the engine's fork
+        processor = MULTIMODAL_REGISTRY.create_processor(model)
+        if not processor.info.allowed_mm_limits.get("image"):
+            return 0
+        if known := processor.info.get_mm_max_tokens_per_item(model.max_model_len, {"image": 1}):
+            return known.get("image", 0)
+        places = largest_inputs(processor, model, {"image": 1})["mm_placeholders"]["image"]
+        return max(place.length for place in places)

@@ -11,10 +11,19 @@ from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.platforms.host import Choice, current_host
 from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel, route
+from vllm_attn_plugin.patches.registry import PATCHES
+from vllm_attn_plugin.visibility.features import Feature
 
 
 def validate(config: VllmConfig, choice: Choice) -> None:
-    checks = (_context_parallelism, _token_budget, _strict_fallbacks, current_host().problems)
+    checks = (
+        _context_parallelism,
+        _token_budget,
+        _strict_fallbacks,
+        _remote_hits,
+        _lost_patches,
+        current_host().problems,
+    )
     # Layers of several kinds can have the same problem.
     problems = list({str(found): found for check in checks for found in check(config, choice)}.values())
     if len(problems) == 1:
@@ -72,3 +81,19 @@ def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]
             route(kernel, kind.layer(config, kernel, device), kind.features, strict=True)
         except FallbackError as problem:
             yield problem
+
+
+def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    """`patches.long_span_cache_hits` can shorten only the engine's own hits."""
+    connected = choice.kernel and config.kv_transfer_config and config.kv_transfer_config.kv_connector
+    if connected and any(Feature.WIDE_SPANS in kind.features for kind in layer_kinds(config)):
+        yield ValueError(
+            "This model's images are longer than its window, so a KV connector's hit could end inside one "
+            "without the keys that the rest of it sees. Leave --kv-transfer-config out."
+        )
+
+
+def _lost_patches(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    for patch in PATCHES:
+        if config.model_config.hf_config.model_type in patch.model_types:
+            yield from patch.lost_modules()

@@ -57,4 +57,5 @@ PATCH = Patch(
         "vllm.models.deepseek_v41.attention": _edit_layer,
     },
     _needed,
+    model_types=("deepseek_v41",),
 )

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from vllm_attn_plugin.patches.diffusion_gemma_eager import MODULE
+from vllm_attn_plugin.patches.diffusion_gemma_eager import MODEL_TYPES, MODULE
 from vllm_attn_plugin.patches.patch import Patch
 from vllm_attn_plugin.patches.wrapping import wrap
 
@@ -43,4 +43,5 @@ PATCH = Patch(
     "DiffusionGemma's self-conditioning state is written in its own dtype",
     {MODULE: _edit},
     _needed,
+    MODEL_TYPES,
 )

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 from vllm_attn_plugin.patches.patch import Patch
 
 MODULE = "vllm.model_executor.models.diffusion_gemma"
+MODEL_TYPES = ("diffusion_gemma",)
 
 
 def _eager_forms(module: ModuleType) -> dict[str, Callable]:
@@ -33,5 +34,9 @@ def _edit(module: ModuleType) -> None:
 
 
 PATCH = Patch(
-    "diffusion_gemma_eager", "DiffusionGemma's sampler runs eagerly off CUDA", {MODULE: _edit}, _needed
+    "diffusion_gemma_eager",
+    "DiffusionGemma's sampler runs eagerly off CUDA",
+    {MODULE: _edit},
+    _needed,
+    MODEL_TYPES,
 )

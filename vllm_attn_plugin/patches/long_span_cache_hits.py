@@ -14,7 +14,7 @@ from typing import Any
 from vllm_attn_plugin.engine.compat import cache_hit_up_to
 from vllm_attn_plugin.engine.spans import keeps_long_spans
 from vllm_attn_plugin.patches.patch import Patch
-from vllm_attn_plugin.patches.wrapping import member, wrap
+from vllm_attn_plugin.patches.wrapping import member, own_class, wrap
 
 
 def _hit_outside_images(
@@ -39,7 +39,7 @@ def _guard_lookups(init: Callable[..., None], scheduler: Any, *args: Any, **kwar
 
 
 def _edit(module: ModuleType) -> None:
-    wrap(member(module, "Scheduler"), "__init__", _guard_lookups)
+    wrap(own_class(module, "Scheduler"), "__init__", _guard_lookups)
 
 
 PATCH = Patch(

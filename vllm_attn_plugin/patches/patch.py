@@ -1,6 +1,6 @@
 """What a patch declares, and how it comes to be applied."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -17,18 +17,29 @@ class Patch:
     # What to do to each of the host's modules. The first is the one that `needed` examines.
     edits: Mapping[str, Edit]
     needed: Callable[[ModuleType], bool] = lambda module: True
+    # Given, only these models need the modules to exist: a build may leave out models that it cannot run.
+    model_types: tuple[str, ...] = ()
     _active: bool | None = field(default=None, init=False)
 
     def install(self) -> None:
         """Edit each module as it is imported. Safe to repeat."""
+        if not self.model_types:
+            for problem in self.lost_modules():
+                raise problem
         for name in self.edits:
-            if not _exists(name):
-                raise PatchError(name, "it no longer exists")
             when_imported(name, self._edit)
+
+    def lost_modules(self) -> Iterator[PatchError]:
+        """No import would ever set this patch off for a module that has moved."""
+        for index, name in enumerate(self.edits):
+            if not _exists(name) and (index == 0 or self.is_active()):
+                yield PatchError(name, "it no longer exists")
 
     def is_active(self) -> bool:
         """Whether this engine has the fault. Imports the module that has it."""
-        module = import_module(next(iter(self.edits)))
+        if not _exists(name := next(iter(self.edits))):
+            return False
+        module = import_module(name)
         if self._active is None:  # once the patch is in, the fault no longer shows
             self._active = self.needed(module)
         return self._active

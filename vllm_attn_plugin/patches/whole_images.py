@@ -3,8 +3,8 @@
 Why: even with `disable_chunked_mm_input`, the scheduler cuts an image whose embeddings are cached (it
 was sent before, or its request was preempted), and one that the chunk starts on or inside. The tokens
 before the cut then never see those after it.
-Applies: to models with image spans, where the scheduler makes such a cut (before vLLM 0.35), on every platform.
-Can go: with support for vLLM 0.34.
+Applies: to models with image spans, where the scheduler makes such a cut (before vLLM 0.34).
+Can go: with support for vLLM 0.33.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from vllm_attn_plugin.patches.patch import Patch
-from vllm_attn_plugin.patches.wrapping import member, wrap
+from vllm_attn_plugin.patches.wrapping import member, own_class, wrap
 
 _METHOD = "_try_schedule_encoder_inputs"
 
@@ -27,7 +27,7 @@ def _needed(module: ModuleType) -> bool:
         is_encoder_decoder=False,
         ec_connector=None,
     )
-    schedule = member(member(module, "Scheduler"), _METHOD)
+    schedule = member(own_class(module, "Scheduler"), _METHOD)
     try:
         return (
             schedule(scheduler, SimpleNamespace(has_encoder_inputs=True, mm_features=[image]), 2, 4, 8)[1] > 0
@@ -54,7 +54,8 @@ def _stop_before_image(
 
 
 def _edit(module: ModuleType) -> None:
-    wrap(module.Scheduler, _METHOD, _stop_before_image, ["request", "num_computed_tokens", "num_new_tokens"])
+    parameters = ["request", "num_computed_tokens", "num_new_tokens"]
+    wrap(own_class(module, "Scheduler"), _METHOD, _stop_before_image, parameters)
 
 
 PATCH = Patch(

@@ -66,3 +66,9 @@ def member(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise PatchError(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", "it no longer exists")
     return getattr(owner, name)
+
+
+def own_class(module: Any, name: str) -> type:
+    """The class that `module` defines, even if another plugin has put a subclass in its place."""
+    found = member(module, name)
+    return next((base for base in found.__mro__ if base.__module__ == module.__name__), found)

@@ -31,6 +31,7 @@ class CpuWorker(Worker):
         gated_delta_net.install()
         for operator in (*runner_ops.OPERATORS, *sampler_ops.OPERATORS):
             replace(_cpu_ops, operator)
+        torch.accelerator.get_memory_info = _memory_info  # Gemma 4 sizes its image batches by it
         self.device = torch.device("cpu")
         self.parallel_config.disable_custom_all_reduce = True
         init_worker_distributed_environment(
@@ -55,3 +56,8 @@ class CpuWorker(Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
         return nullcontext()
+
+
+def _memory_info(device_index: Any = None, /) -> tuple[int, int]:
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
