@@ -10,6 +10,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.metadata import PluginMetadataBuilder
 from vllm_attn_plugin.engine.names import ENGINE_KERNELS, backend_name, backend_path
+from vllm_attn_plugin.engine.platforms.host import current_host
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES
 from vllm_attn_plugin.kernels.selection import get_kernel
@@ -101,7 +102,7 @@ def backend_class(kernel_name: str) -> type[PluginBackend]:
         "impl_class": type(f"{title}Impl", (PluginImpl,), bound),
         "builder_class": type(f"{title}MetadataBuilder", (PluginMetadataBuilder,), bound),
     }
-    return type(f"{title}Backend", (PluginBackend,), bound | parts)
+    return current_host().adapt(type(f"{title}Backend", (PluginBackend,), bound | parts))
 
 
 def __getattr__(name: str) -> type[PluginBackend]:

@@ -98,6 +98,17 @@ def fallbacks(kernel: Kernel, device: torch.device) -> Iterator[Kernel]:
             yield kernel
 
 
+def conflict(rival: str) -> ValueError:
+    """The error for a host's own setting that asks for something other than our variable does."""
+    variable = f"{settings.BACKEND_VARIABLE}={settings.backend()}"
+    return ValueError(f"{variable} conflicts with {rival}. Remove one of them.")
+
+
+def report_unavailable(name: str, source: str, cause: str, strict: bool) -> None:
+    problem = f"{source} asks for the {name} kernel, which is unavailable: {cause}"
+    report_fallback(problem, settings.AUTO, strict)
+
+
 def report_fallback(problem: str, instead: str, strict: bool) -> None:
     """Raise in strict mode, and otherwise warn, once for each problem."""
     problem = problem.rstrip(".")

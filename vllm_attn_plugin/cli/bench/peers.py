@@ -7,7 +7,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from vllm_attn_plugin.cli.bench.problem import Call, Problem
+from vllm_attn_plugin.cli.bench.contest import Call
+from vllm_attn_plugin.cli.bench.problem import Problem
 from vllm_attn_plugin.visibility.reference import dense_mask
 
 

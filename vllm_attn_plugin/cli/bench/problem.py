@@ -1,19 +1,18 @@
 """One attention call's shape, and random tensors for it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 
+from vllm_attn_plugin.cli.bench.contest import Call
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.conformance.case import shuffled_pages
 from vllm_attn_plugin.kernels.layer import Layer, Scoring
 from vllm_attn_plugin.kernels.plan import Plan
 from vllm_attn_plugin.visibility.batch import Batch
 from vllm_attn_plugin.visibility.rule import Visibility
-
-Call = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,19 @@ class Shape:
 
     def with_rules(self, **changes: object) -> "Shape":
         return replace(self, batch=tuple(replace(rule, **changes) for rule in self.batch))  # type: ignore[arg-type]
+
+
+def prompt(length: int, window: int | None = None, image_every: int | None = None) -> tuple[Visibility]:
+    spans = [(start, start + 256) for start in range(128, length, image_every)] if image_every else []
+    return (Visibility(length, length, window=window, spans=spans),)
+
+
+def spread(count: int, least: int, most: int) -> list[int]:
+    return np.random.default_rng(0).integers(least, most + 1, count).tolist()
+
+
+ONE_IMAGE = Shape((Visibility(4231, 4231, spans=[(135, 4231)]),), kv_heads=32)
+MANY_IMAGES = Shape(prompt(8192, image_every=512))
 
 
 class Problem:
@@ -51,7 +63,7 @@ class Problem:
 
     def plan(self, paged: bool = True) -> Plan:
         layer = Layer.of(self.query, self.key if paged else self.packed[0], self.scoring)
-        return Plan(Batch.of(self.shape.batch), layer, self.block_table if paged else None, self.kernel, strict=True)
+        return Plan(replace(self.batch), layer, self.block_table if paged else None, self.kernel, strict=True)
 
     def ours(self, paged: bool = True) -> Call:
         """The whole call that a layer makes, with the step's plan already lowered."""

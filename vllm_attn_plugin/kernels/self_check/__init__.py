@@ -36,7 +36,7 @@ def self_check(
     if question in _passed or not settings.self_check():
         return
     # Hosts build their models under a default device, which may even be `meta`.
-    with torch.device("cpu"), torch.no_grad():
+    with torch.device("cpu"), torch.no_grad(), torch.autocast(layer.device.type, enabled=False):
         cases = list(cases_for(layer, features, window))
         while failure := next(_failures(kernel, layer, cases, strict, caches), None):
             culprit, fault = failure

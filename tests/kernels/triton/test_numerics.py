@@ -1,0 +1,43 @@
+"""The Triton kernel's rounding, and the range of scores that it survives."""
+
+import pytest
+import torch
+
+from vllm_attn_plugin import Visibility, attention
+from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, mismatch
+from vllm_attn_plugin.kernels.conformance.catalogue import CASES
+from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, dtype_name
+from vllm_attn_plugin.visibility.reference import reference_attention
+
+
+@pytest.mark.parametrize("far", [-500.0, -60.0, 30.0, 60.0, 500.0])
+@pytest.mark.parametrize("where", [slice(0, 640), slice(300, 301), slice(640, None)], ids=str)
+def test_scores_far_from_those_on_the_diagonal(device, far, where):
+    """Whole tiles keep the reference score of the masked ones, and must be redone if that overflows."""
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    query, key = torch.zeros(40, 4, 64), torch.zeros(700, 1, 64)
+    query[..., 0], key[where, :, 0] = 1, far
+    value = torch.randn(700, 1, 64, generator=torch.Generator().manual_seed(0))
+    inputs, batch = [tensor.to(device, dtype) for tensor in (query, key, value)], [Visibility(40, 700)]
+    out = attention(*inputs, batch, scale=1, kernel="triton", strict=True)
+    assert mismatch(out, reference_attention(*inputs, batch, scale=1).cpu()) is None
+
+
+LARGE = [
+    Case("prompt", (Visibility(4231, 4231, spans=[(135, 2000)]),), head_size=128),
+    Case("decode", (Visibility(1, 40_000),) * 2, heads=8, head_size=128),
+]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=dtype_name)
+@pytest.mark.parametrize(
+    "example", [*(case for case in CASES if case.size > 1e6), *LARGE], ids=lambda c: c.topic
+)
+def test_the_error_is_at_most_twice_plain_torchs(device, example, dtype):
+    inputs = Inputs.of(example, dtype, device)
+    exact = inputs.reference()
+    ours, plain = inputs.attention("triton").cpu(), inputs.reference(dtype)
+    # Where plain torch happens to be exact, a result is still allowed its own rounding.
+    rounding = torch.finfo(dtype).eps * exact.abs().max() / 2
+    assert (ours - exact).abs().max() <= 2 * max((plain - exact).abs().max(), rounding)

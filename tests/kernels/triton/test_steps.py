@@ -1,0 +1,125 @@
+"""A plan follows the engine's device tensors: in a replayed graph on a GPU, and rerun under the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from vllm_attn_plugin import Visibility
+from vllm_attn_plugin.cli.bench.metadata import common_metadata
+from vllm_attn_plugin.engine.step import LayerRule, Step
+from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, mismatch
+from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.visibility.reference import reference_attention
+
+SEQUENCES, BLOCK, BLOCKS, HEAD_SIZE = 4, 16, 80, 64
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def captured(run, device):
+    run()
+    if device.type == "cpu":
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+@pytest.mark.parametrize("flag_dtype", [torch.bool, torch.int32])
+@pytest.mark.parametrize(("rows", "window"), [(1, None), (4, 3), (4, None), (40, 100)])
+def test_a_replay_sees_new_lengths_tables_flags_and_padding(device, rows, window, flag_dtype):
+    random = torch.Generator().manual_seed(0)
+    query, new_key, new_value = (
+        torch.randn(SEQUENCES * rows, heads, HEAD_SIZE, generator=random).to(device, torch.float16)
+        for heads in (4, 2, 2)
+    )
+    cache = torch.randn(SEQUENCES * BLOCKS, BLOCK, 2, 2 * HEAD_SIZE, generator=random).to(
+        device, torch.float16
+    )
+    (key, value), out, scoring = cache.split(HEAD_SIZE, -1), torch.empty_like(query), Scoring(HEAD_SIZE**-0.5)
+    slots = torch.full((len(query),), -1, device=device)
+
+    # As vLLM captures: short sequences, and the model's whole context as the longest.
+    common = common_metadata((Visibility(rows, rows),) * SEQUENCES, BLOCK, device)
+    common.block_table_tensor = torch.zeros(SEQUENCES, BLOCKS, dtype=torch.int32, device=device)
+    common.causal, common.max_seq_len = torch.ones(SEQUENCES, dtype=flag_dtype, device=device), BLOCK * BLOCKS
+    kernel, step = get_kernel("triton"), Step.of(common)
+
+    def layer():
+        kernel.write_cache(new_key, new_value, key, value, slots, scoring)
+        plan, _ = step.plan(LayerRule(True, window), Layer.of(query, key, scoring), kernel, strict=True)
+        plan.run(query, key, value, out, scoring)
+
+    replay = captured(layer, device)
+    for lengths, flags in (
+        ([1280, 41, 700, 64], [1, 0, 0, 1]),
+        ([65, 1100], [0, 1]),
+        ([40, 129, 513], [1, 1, 0]),
+    ):
+        real, padding = len(lengths) * rows, [0] * (SEQUENCES - len(lengths))
+        table = torch.randperm(SEQUENCES * BLOCKS, generator=random).view(SEQUENCES, -1)
+        places = [
+            (blocks[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:n]
+            for blocks, n in zip(table, lengths, strict=False)
+        ]
+        common.block_table_tensor.copy_(table)
+        common.seq_lens.copy_(torch.tensor(lengths + padding))
+        common.causal.copy_(torch.tensor(flags + padding))
+        common.query_start_loc.copy_((torch.arange(SEQUENCES + 1) * rows).clamp(max=real))
+        slots.fill_(-1)[:real] = torch.cat([place[-rows:] for place in places])
+        out.fill_(torch.nan)
+        replay()
+
+        assert torch.equal(key.flatten(0, 1)[slots[:real]], new_key[:real])
+        batch = [
+            Visibility(rows, n, causal=flag, window=window) for n, flag in zip(lengths, flags, strict=True)
+        ]
+        packed = (tensor.flatten(0, 1)[torch.cat(places)] for tensor in (key, value))
+        assert mismatch(out[:real], reference_attention(query[:real], *packed, batch).cpu()) is None
+        assert out[real:].isfinite().all()
+
+
+SHAPES = [
+    (Visibility(1, 1),),
+    (Visibility(16, 16),),
+    (Visibility(1, 9000),) * 16,
+    (Visibility(17, 17, spans=[(1, 5)]), Visibility(1, 300)),
+    (Visibility(1024, 3000, spans=[(2000, 2100), (2500, 2600)], window=900), *(Visibility(1, 33),) * 40),
+    (Visibility(300, 300, causal=False), Visibility(2, 70, window=1)),
+]
+
+
+@needs_gpu
+def test_only_the_first_batch_compiles(device, monkeypatch):
+    from triton import knobs
+
+    first, *others = (Case("", batch, heads=6, kv_heads=2) for batch in SHAPES)
+    Inputs.of(first, torch.bfloat16, device).attention("triton")
+    compiled = []
+    monkeypatch.setattr(
+        knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"])
+    )
+    for case in others:
+        Inputs.of(case, torch.bfloat16, device).attention("triton")
+    assert not compiled
+    Inputs.of(replace(first, heads=10), torch.bfloat16, device).attention("triton")
+    assert compiled
+
+
+@needs_gpu
+@pytest.mark.parametrize("batch", SHAPES)
+def test_a_step_never_waits_for_the_device(device, batch):
+    inputs = Inputs.of(Case("", batch), torch.bfloat16, device)
+    common, out = common_metadata(batch, 128, device), torch.empty_like(inputs.query)
+    common.causal = torch.ones(len(batch), dtype=torch.int32, device=device)
+    layer = Layer.of(inputs.query, inputs.key, inputs.scoring)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        plan, _ = Step.of(common).plan(LayerRule(decoder=True), layer, get_kernel("triton"), strict=True)
+        plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            out.cpu()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

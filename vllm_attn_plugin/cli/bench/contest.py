@@ -1,0 +1,32 @@
+"""What a workload is: our call, and the peers' calls that it is timed against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from vllm_attn_plugin.kernels.base import Kernel
+
+Call = Callable[[], torch.Tensor]
+
+
+class Peer(NamedTuple):
+    name: str
+    prepare: Callable[[], Call]
+    same_answer: bool = True  # a yardstick, such as a copy, computes something else
+
+
+class Contest(NamedTuple):
+    ours: Callable[[], object]
+    peers: list[Peer]
+    plan: Callable[[], object] | None = None  # the per-step work, which `ours` leaves out
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[Kernel, torch.device], Contest]
+    # Where it runs when no workload is named.
+    default_on: Literal["accelerator", "nvidia", "cpu", "any", "none"] = "accelerator"
+    host_time: bool = False  # the host's time is the measure, not the device's

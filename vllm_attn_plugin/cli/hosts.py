@@ -1,0 +1,66 @@
+"""The device, the kernel and the engine that a command works with."""
+
+import os
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_attn_plugin.cli.output import UsageError, one_line
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.selection import get_kernel
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """The named device, or else the accelerator, or else the CPU. With its index, as tensors name it."""
+    try:
+        wanted = name.strip().lower() if name else torch.accelerator.current_accelerator(check_available=True)
+        return torch.empty(1, device=wanted or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"The device {name or wanted!r} cannot be used: {one_line(error)}") from error
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return f"{device} ({torch.get_device_module(device).get_device_name(device)})"
+
+
+def usable_kernel(name: str, device: torch.device) -> Kernel:
+    if cause := get_kernel(name).unavailable(device):
+        raise UsageError(f"The {name} kernel is unavailable: {cause}.")
+    return get_kernel(name)
+
+
+def load_vllm() -> ModuleType:
+    """vLLM, quiet, and with its engine in this process."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    try:
+        import_module("vllm.engine.arg_utils")
+    except Exception as error:
+        raise UsageError(f"This needs vLLM, which cannot be imported: {one_line(error)}") from error
+    return import_module("vllm")
+
+
+def engine_arguments(model: str, flags: list[str]) -> Any:
+    """vLLM's `EngineArgs` for a model that exists, under the flags that `vllm serve` would take."""
+    vllm = load_vllm()
+    from vllm.transformers_utils.config import get_config
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> None:
+        raise UsageError(message)
+
+    parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parser.error = refuse
+    arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+    try:
+        source = arguments.hf_config_path or arguments.model
+        get_config(
+            source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
+        )
+    except Exception as error:
+        raise UsageError(f"No model config can be read from {model!r}: {one_line(error, 200)}") from error
+    return arguments

@@ -1,0 +1,133 @@
+"""The `vllm-attn` command. Nothing heavy is imported until a subcommand needs it."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from typing import Any, NoReturn
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.output import Report, UsageError, one_line
+from vllm_attn_plugin.cli.packages import installed_versions
+
+# By `Report.ok`.
+EXIT_CODES = {True: 0, False: 1, None: 3}
+USAGE_EXIT_CODE, INTERRUPTED_EXIT_CODE = 2, 130
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(argv)
+        with _stdout_to_stderr():
+            report = _run(arguments)
+    except UsageError as error:
+        print(f"vllm-attn: {error}", file=sys.stderr)
+        return USAGE_EXIT_CODE
+    except KeyboardInterrupt:
+        return INTERRUPTED_EXIT_CODE
+    print(json.dumps({"ok": report.ok} | report.data, indent=2) if arguments.json else report.text)
+    return EXIT_CODES[report.ok]
+
+
+def _run(arguments: Namespace) -> Report:
+    if arguments.command != "doctor":  # which reports these two faults in its own way
+        try:
+            settings.validate()
+        except ValueError as error:
+            raise UsageError(error) from error
+        try:
+            import_module("torch")
+        except Exception as error:
+            raise UsageError(f"This needs torch, which cannot be imported: {one_line(error)}") from error
+    module = "verify.model" if arguments.command == "verify" and arguments.model else arguments.module
+    return import_module(f"vllm_attn_plugin.cli.{module}").run(arguments)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """vLLM, its workers and vendors' libraries all log to standard output, which is for our result."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _parse(argv: Sequence[str] | None) -> Namespace:
+    parser = _Parser(
+        prog="vllm-attn",
+        description="Check, explain and time vllm-attn-plugin on this machine.",
+        epilog="Exit codes: 0 all is well, 1 a problem was found, 2 bad usage, 3 time ran out first.",
+    )
+    version = installed_versions().get("vllm-attn-plugin", "(not installed)")
+    parser.add_argument("--version", action="version", version=f"vllm-attn {version}")
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_Parser)
+
+    def command(name: str, module: str, summary: str, **options: Any) -> ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **options)
+        added.add_argument("--json", action="store_true", help="print JSON instead of text")
+        added.set_defaults(module=module)
+        return added
+
+    def add_seconds(to: ArgumentParser, flag: str, default: int | None, purpose: str) -> None:
+        to.add_argument(flag, type=_seconds, default=default, metavar="SECONDS", help=purpose)
+
+    doctor = command("doctor", "doctor.command", "say whether the engine would start, and with which kernel")
+    add_seconds(doctor, "--time-limit", 14, "stop waiting for imports after this long (default: 14)")
+
+    engine_flags = "Other flags go to vLLM, as for `vllm serve`"
+    verify = command(
+        "verify",
+        "verify.command",
+        "hold this device's kernels to the reference, or a model to transformers",
+        epilog=f"{engine_flags}; they need --model.",
+    )
+    verify.add_argument("--model", help="compare the engine with transformers on this name or folder")
+    verify.add_argument(
+        "--full", action="store_true", help="run every case in every dtype, however long it takes"
+    )
+    verify.add_argument("--report", metavar="FILE", help="write the report here, even if all is well")
+
+    explain = command(
+        "explain", "explain", "draw a model's rules, and name its kernels", epilog=f"{engine_flags}."
+    )
+    explain.add_argument("model", help="a model's name or folder")
+
+    bench = command("bench", "bench.command", "time our kernel beside the peers that are present")
+    bench.add_argument(
+        "workloads", nargs="*", help="names or patterns such as 'short-*' (default: all that fit)"
+    )
+    bench.add_argument("--list", action="store_true", help="name the workloads")
+    add_seconds(bench, "--peer-time-limit", 100, "skip a peer that takes longer to get ready (default: 100)")
+
+    for each, default in ((verify, "all that are available"), (bench, "the device's own")):
+        names = settings.KERNEL_NAMES
+        each.add_argument("--kernel", type=_word, choices=names, help=f"default: {default}")
+        each.add_argument("--device", help="such as cpu, npu:1 or xpu (default: the accelerator, if any)")
+
+    arguments, others = parser.parse_known_args(argv)
+    arguments.engine_flags = others
+    if others and getattr(arguments, "model", None) is None:
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+    return arguments
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def _seconds(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= 86_400:
+        raise ArgumentTypeError(f"{text!r} is not a whole number of seconds from 1 to 86400")
+    return int(text)
