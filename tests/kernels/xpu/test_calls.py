@@ -12,10 +12,13 @@ from torch.utils._pytree import tree_leaves
 from tests.kernels.xpu.steps import CPU, HALF, live_batch, run_step
 from tests.support.strategies import batches
 from vllm_attn_plugin import Visibility
+from vllm_attn_plugin.kernels import selection
 from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
 from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.kernels.self_check import self_check
 from vllm_attn_plugin.kernels.xpu import operators
 from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.features import Feature
 
 pytestmark = pytest.mark.only_on("xpu")
 
@@ -158,6 +161,18 @@ def test_the_rest_goes_to_triton_with_one_warning(calls, caplog, rule, options, 
     (warning,) = caplog.messages
     assert reason in warning and warning.endswith("Falling back to triton.")
     assert not calls
+
+
+def test_a_build_with_fewer_kernels_is_an_error_that_the_self_check_mends(monkeypatch, caplog):
+    monkeypatch.setattr("xpu_standin.compiled.has_decode", lambda *configuration: False)
+    monkeypatch.setattr(selection, "_faults", {})
+    with pytest.raises(RuntimeError, match="lacks an attention kernel"):
+        run(STEP)
+    kernel, causal = get_kernel("xpu"), frozenset([Feature.CAUSAL])
+    layer = Case("test", STEP, heads=1, kv_heads=1).layer(HALF, CPU)
+    self_check(kernel, layer, causal, strict=False)
+    assert selection.route(kernel, layer, causal, strict=False).name == "triton"
+    assert "lacks an attention kernel" in caplog.text
 
 
 def test_an_old_wrapper_is_named_as_the_cause(monkeypatch):

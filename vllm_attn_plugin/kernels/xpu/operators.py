@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,6 +22,7 @@ MAX_CACHE_ROWS = 2**24
 _OPERATORS = ("_vllm_fa2_C::varlen_fwd", "_C_cache_ops::reshape_and_cache_flash")
 # Arguments that early releases lack.
 _ARGUMENTS = ("is_mix_batch", "s_aux", "k_descale")
+_PYTHON_LOOP = "_fallback_varlen_attn"
 
 
 @cache
@@ -36,6 +37,29 @@ def _interface() -> ModuleType:
 @cache
 def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
+
+
+@cache
+def _without_python_loop(wrapper: Any) -> Callable[..., Any]:
+    """A copy of Intel's wrapper that raises instead. Another build may lack a kernel that we count on."""
+    if _PYTHON_LOOP not in (names := getattr(wrapper, "__globals__", {})):
+        return wrapper
+    copy = FunctionType(
+        wrapper.__code__,
+        names | {_PYTHON_LOOP: _refuse_loop},
+        None,
+        wrapper.__defaults__,
+        wrapper.__closure__,
+    )
+    copy.__kwdefaults__ = wrapper.__kwdefaults__
+    return copy
+
+
+def _refuse_loop(*arguments: Any, **options: Any) -> NoReturn:
+    raise RuntimeError(
+        f"This build of vllm-xpu-kernels lacks an attention kernel that {TESTED_VERSION} has. "
+        f"Install that version, or set {settings.BACKEND_VARIABLE}=triton."
+    )
 
 
 def takes(argument: str) -> bool:
@@ -98,7 +122,7 @@ def attend(
     if out is None or not out.is_contiguous():  # the decode kernel ignores its output's strides
         out = query.new_empty(query.shape)
     sinks = None if scoring.sinks is None else scoring.sinks.to(query.dtype)
-    _interface().flash_attn_varlen_func(
+    _without_python_loop(_interface().flash_attn_varlen_func)(
         q=query, k=key, v=value, out=out, softmax_scale=scale, s_aux=sinks, **options
     )
     return out
