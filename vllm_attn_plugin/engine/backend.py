@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from vllm_attn_plugin import settings
@@ -12,7 +13,7 @@ from vllm_attn_plugin.engine.metadata import PluginMetadataBuilder
 from vllm_attn_plugin.engine.names import ENGINE_KERNELS, backend_name, backend_path
 from vllm_attn_plugin.engine.platforms.host import current_host
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES
+from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer
 from vllm_attn_plugin.kernels.selection import get_kernel
 from vllm_attn_plugin.visibility.features import Feature
 
@@ -56,12 +57,30 @@ class PluginBackend(AttentionBackend):
 
     @classmethod
     def supports_dtype(cls, dtype: torch.dtype) -> bool:
-        return dtype in (cls.kernel.dtypes if settings.strict() else FLOAT_DTYPES)
+        return dtype in FLOAT_DTYPES and not cls._refusal(dtype=dtype)
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return not cls._refusal(head_size=head_size)
+
+    @classmethod
+    def supports_block_size(cls, block_size: int | None) -> bool:
+        return super().supports_block_size(block_size) and not cls._refusal(block_size=block_size)
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: Any, block_size: int | None, *others: Any
+    ) -> str | None:
+        """This puts the kernel's own reason into vLLM's error."""
+        refusal = cls._refusal(dtype, head_size, block_size)
+        return refusal and f"{refusal}, and {settings.STRICT_VARIABLE} forbids a fallback"
 
     @classmethod
     def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
         if kv_cache_dtype in FP8_CACHE_DTYPES:
             return cls._serves(Feature.FP8)
+        if kv_cache_dtype in ("float16", "bfloat16"):
+            return cls.supports_dtype(getattr(torch, kv_cache_dtype))
         return super().supports_kv_cache_dtype(kv_cache_dtype)
 
     @classmethod
@@ -91,6 +110,13 @@ class PluginBackend(AttentionBackend):
     @classmethod
     def _serves(cls, feature: Feature) -> bool:
         return feature not in cls.kernel.lacks or not settings.strict()
+
+    @classmethod
+    def _refusal(
+        cls, dtype: torch.dtype = torch.float16, head_size: int = 64, block_size: int | None = None
+    ) -> str | None:
+        layer = Layer(torch.device(current_platform.device_type), dtype, dtype, 1, 1, head_size, block_size)
+        return cls.kernel.refusal(layer, frozenset()) if settings.strict() else None
 
 
 @cache

@@ -39,9 +39,17 @@ def run_pieces(batch: Batch, calls: Iterable[tuple[Pieces, Call]], device: torch
                 if (result := call(query[rows], key, value, target, scoring)) is not target:
                     target.copy_(result)
             else:
-                out.index_copy_(0, rows, call(query.index_select(0, rows), key, value, None, scoring))
+                _scatter(call(query.index_select(0, rows), key, value, None, scoring), rows, out)
 
     return run
+
+
+def _scatter(result: torch.Tensor, rows: torch.Tensor, out: torch.Tensor) -> None:
+    # torch moves one element at a time, so wide elements are several times faster.
+    aligned = out.shape[-1] % 4 == 0 and out.storage_offset() % 4 == 0 and result.storage_offset() == 0
+    if aligned and out.is_contiguous() and result.is_contiguous():
+        result, out = result.view(torch.int64), out.view(torch.int64)
+    out.index_copy_(0, rows, result)
 
 
 def block_rows(block_table: torch.Tensor, pieces: Pieces) -> torch.Tensor:

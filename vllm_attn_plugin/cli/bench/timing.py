@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from random import Random
 from statistics import median
 
 import torch
@@ -13,9 +14,9 @@ from vllm_attn_plugin.cli.bench.contest import Workload
 from vllm_attn_plugin.cli.output import one_line
 from vllm_attn_plugin.kernels.base import Kernel
 
-# Contenders take turns, so that a card's changing clock favours none.
-ROUNDS = 3
-ROUND_MS = 40
+# Contenders take turns, in a changing order, so that a card's changing clock favours none.
+ROUNDS = 7
+ROUND_MS = 25
 # Between two bfloat16 results, each of which may be off by half of this.
 TOLERANCE = 0.04
 
@@ -58,7 +59,8 @@ def measure(workload: Workload, kernel: Kernel, device: torch.device, peer_secon
             row.agrees = bool(((theirs - answer).abs() <= TOLERANCE).all())
 
     timer = _host_ms if workload.host_time else _device_ms
-    rounds = [{name: timer(call, device) for name, call in calls.items()} for _ in range(ROUNDS)]
+    orders = (Random(seed).sample(list(calls), len(calls)) for seed in range(ROUNDS))
+    rounds = [{name: timer(calls[name], device) for name in order} for order in orders]
     times = {name: median(each[name] for each in rounds) for name in calls}
     result.ms = times["ours"]
     for row in result.peers:

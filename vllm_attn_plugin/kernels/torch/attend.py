@@ -5,6 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from vllm_attn_plugin.kernels.cache import read_cache
 from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack, Tiles
 
 
@@ -39,7 +40,8 @@ def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: Keys, scoring
     mask = keys.mask
     if mask is not None:
         mask = mask[:, None].expand(-1, group, -1, -1).flatten(1, 2)[:, None]
-    return scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale * scoring.k_scale).reshape(shape)
+    q, scale = with_positive_scale(q, scoring.scale * scoring.k_scale)
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(shape)
 
 
 def _explicit(

@@ -1,7 +1,6 @@
 """Binds a schedule and a layer's tensors to the device programs."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -21,9 +20,11 @@ from vllm_attn_plugin.visibility.intervals import span_bounds
 PER_SEQUENCE = -1
 
 
-@dataclass(frozen=True)
-class Constants:
-    """What a program is compiled for: the layer and the tile, and nothing about the batch's size."""
+class Constants(str):
+    """What a program is compiled for: the layer and the tile, and nothing about the batch's size.
+
+    It is text too, because Triton turns constants into JSON for its compilation hooks, which vLLM sets.
+    """
 
     kv_heads: int
     group: int
@@ -45,14 +46,25 @@ class Constants:
     steady: bool
     min_split_tiles: int
 
+    @classmethod
+    def of(cls, **fields: int) -> "Constants":
+        constants = cls("_".join(f"{name}{value:d}" for name, value in fields.items()))
+        vars(constants).update(fields)
+        return constants
+
 
 @cache
 def _constants(
     layer: Layer, tile: Tile, strides: tuple[int, ...], has_prefix: bool, positive_scale: bool
 ) -> Constants:
     padded_dim, page = max(triton.next_power_of_2(layer.head_size), 16), layer.block_size or 0
-    return Constants(
-        *(layer.num_kv_heads, layer.group, layer.head_size, padded_dim, page, *strides),  # type: ignore[arg-type]
+    return Constants.of(
+        kv_heads=layer.num_kv_heads,
+        group=layer.group,
+        dim=layer.head_size,
+        padded_dim=padded_dim,
+        page=page,
+        **dict(zip(("k_stride", "k_dim", "v_stride", "v_dim"), strides, strict=True)),
         wide_offsets=max(strides) * (max(tile.keys, page) + padded_dim) >= 2**31,
         has_prefix=has_prefix,
         positive_scale=positive_scale,

@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
 TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
         128: Tiles(Tile(64, 64, 4, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
-        256: Tiles(Tile(128, 32, 8, 5, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
+        256: Tiles(Tile(128, 32, 8, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 4)),
         512: Tiles(Tile(128, 32, 8, 3, steady=True, band=4), Tile(16, 32, 4, 3)),
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
