@@ -6,7 +6,7 @@ tensor at a freed address inherits nothing.
 
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,36 +18,48 @@ ANSWERS_PER_STORAGE = 8
 # Where operators ask torch for a writable pointer before they write. torch-npu's need not.
 WATCHABLE_DEVICES = ("cpu", "cuda", "xpu")
 
-_answers: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, tuple[Unchanged, Any]]] = WeakKeyDictionary()
+
+class _Known(NamedTuple):
+    answer: Any
+    watched: bool  # then the answer holds while the storage keeps its mark
+    unchanged: Unchanged | None  # the test for when there is no mark
+
+
+_answers: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Known]] = WeakKeyDictionary()
 
 
 def remembered(tensor: torch.Tensor, question: Hashable, read: Callable[[torch.Tensor], Answer]) -> Answer:
     """`read(tensor)`, which `question` identifies. The answer must not share the tensor's memory."""
     answers = _answers.setdefault(tensor.untyped_storage(), {})
     key = (question, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
-    if (known := answers.get(key)) is not None and known[0](tensor):
-        return known[1]
+    known = answers.get(key)
+    if known and ((known.watched and _is_watched(tensor)) or (known.unchanged and known.unchanged(tensor))):
+        return known.answer
     answers.pop(key, None)
     # Watching the storage anew would hide the last write from the other answers.
-    watched = [other for other, (unchanged, _) in answers.items() if unchanged is _is_watched]
-    for other in watched if watched and not _is_watched(tensor) else ():
+    for other in [other for other in answers if answers[other].watched and not _is_watched(tensor)]:
         del answers[other]
     if len(answers) == ANSWERS_PER_STORAGE:
         del answers[next(iter(answers))]
     answer = read(tensor)
-    answers[key] = _witness(tensor), answer
+    answers[key] = _Known(answer, *_witnesses(tensor, lost_mark=known is not None))
     return answer
 
 
-def _witness(tensor: torch.Tensor) -> Unchanged:
-    """The cheapest sound test that the tensor still holds what it holds now."""
+def _witnesses(tensor: torch.Tensor, lost_mark: bool) -> tuple[bool, Unchanged | None]:
+    """The cheapest sound tests that the tensor still holds what it holds now."""
     # Memory that NumPy or another library shares is not resizable, and changes without torch's knowledge.
     if tensor.untyped_storage().resizable():
         if _can_watch(tensor.device) and _watch(tensor):
-            return _is_watched
+            # On a GPU, Inductor takes the address of each input of a graph, which clears the mark too.
+            return True, _equals_copy(tensor) if lost_mark else None
         if not tensor.is_inference():
             version = tensor._version
-            return lambda now: not now.is_inference() and now._version == version
+            return False, lambda now: not now.is_inference() and now._version == version
+    return False, _equals_copy(tensor)
+
+
+def _equals_copy(tensor: torch.Tensor) -> Unchanged:
     copy = unexpanded(tensor).clone()
     return lambda now: torch.equal(unexpanded(now), copy)
 
