@@ -10,6 +10,13 @@ from hypothesis import strategies as st
 from tests.diffusion.oracle import SCALE, additive, assert_matches, expected, random_inputs, span_mask
 from vllm_attn_plugin.diffusion import attention, dense, fused
 from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.settings import SELF_CHECK_VARIABLE
+
+
+@pytest.fixture(autouse=True)
+def no_self_check(monkeypatch):
+    """It has tests of its own, and is slow in Triton's interpreter."""
+    monkeypatch.setenv(SELF_CHECK_VARIABLE, "0")
 
 
 def attend(inputs, kernel="torch", strict=True, **options):

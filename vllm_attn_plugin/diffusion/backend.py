@@ -16,8 +16,7 @@ from vllm_attn_plugin.diffusion.attention import diffusion_attention
 from vllm_attn_plugin.diffusion.compiled import traceable_attention
 from vllm_attn_plugin.diffusion.fused import check_kernel
 from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer
-from vllm_attn_plugin.kernels.selection import get_kernel, route
-from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.kernels.selection import get_kernel
 
 UNQUANTISED = (None, "auto", "float")
 
@@ -37,8 +36,7 @@ class DiffusionImpl(FlashAttentionImpl):
         self.kernel = get_kernel(str(choice.choose().kernel))
         self._strict = settings.strict()
         self._scale = head_size**-0.5 if softmax_scale is None else float(softmax_scale)
-        self._on_npu = choice.platform_name() == "npu"
-        self._mindie_op_chosen = self._on_npu and bool(os.environ.get("MINDIE_SD_FA_TYPE"))
+        self._mindie_op_chosen = choice.platform_name() == "npu" and bool(os.environ.get("MINDIE_SD_FA_TYPE"))
 
         # Without a configuration the dtype is unknown, and the first forward does the checking.
         config = get_current_diffusion_config_or_none()
@@ -48,9 +46,7 @@ class DiffusionImpl(FlashAttentionImpl):
             layer = Layer(
                 choice.device(), dtype, dtype, num_heads, num_kv_heads or num_heads, head_size, None
             )
-            check_kernel(self.kernel, layer, self._strict)
-            own = Feature.CAUSAL if causal else Feature.BIDIRECTIONAL
-            route(self.kernel, layer, frozenset({own}), self._strict)
+            check_kernel(self.kernel, layer, causal, self._strict)
 
     def forward(
         self,
@@ -61,28 +57,28 @@ class DiffusionImpl(FlashAttentionImpl):
     ) -> torch.Tensor:
         options = {} if attn_metadata is None else _options(attn_metadata, key.shape[1], self.causal)
         precision = None if attn_metadata is None else attn_metadata.extra.get("kv_cache_dtype")
-        if precision not in UNQUANTISED and not self._on_npu:
+        # MindIE-SD's operators, which only an NPU can be asked for, would miss some of these restrictions.
+        restrictions = options.keys() - ({"query_ranges"} if not self.causal else set())
+        if precision not in UNQUANTISED and restrictions:
             raise NotImplementedError(
-                f"vllm-attn-plugin has no {precision} attention. Set diffusion_kv_cache_dtype to auto."
+                f"{precision} attention cannot honour this model's {' and '.join(sorted(restrictions))}. "
+                "Set diffusion_kv_cache_dtype to auto."
             )
-        # The user asked for MindIE-SD's operators. Its quantised ones refuse spans and masks themselves.
-        if precision not in UNQUANTISED or (self._mindie_op_chosen and not options):
+        if precision not in UNQUANTISED or (self._mindie_op_chosen and not restrictions):
             return self.forward_npu(query, key, value, attn_metadata)
 
         if torch.is_autocast_enabled(query.device.type):  # as SDPA does
             dtype = torch.get_autocast_dtype(query.device.type)
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         attend = traceable_attention if torch.compiler.is_compiling() else diffusion_attention
-        return attend(
-            query,
-            key,
-            value,
-            kernel=self.kernel,
-            scale=self._scale,
-            strict=self._strict,
-            causal=self.causal,
-            **options,
-        )
+        options |= {
+            "kernel": self.kernel,
+            "scale": self._scale,
+            "strict": self._strict,
+            "causal": self.causal,
+        }
+        with torch.autocast(query.device.type, enabled=False):  # kernels choose their own precision
+            return attend(query, key, value, **options)
 
     def forward_paged(self, paged_kv_context: Any) -> torch.Tensor:
         _require_paged_kv()

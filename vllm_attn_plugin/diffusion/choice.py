@@ -18,7 +18,7 @@ from vllm_omni.diffusion.attention.backends.registry import (
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.platforms.host import Choice
-from vllm_attn_plugin.kernels.selection import default_kernel, get_kernel, report_fallback
+from vllm_attn_plugin.kernels.selection import conflict, default_kernel, get_kernel, report_unavailable
 from vllm_attn_plugin.patches.wrapping import wrap
 
 SLOT = DiffusionAttentionBackendEnum.FLASH_ATTN
@@ -52,13 +52,12 @@ def choose(selected: str | None = None) -> Choice:
         rival = f"another plugin's {owner} in vllm-omni's {SLOT.name} slot"
 
     if name != settings.AUTO:
-        variable = f"{settings.BACKEND_VARIABLE}={name}"
         if rival:
-            raise ValueError(f"{variable} conflicts with {rival}. Remove one of them.")
+            raise conflict(rival)
+        source = f"{settings.BACKEND_VARIABLE}={name}"
         if (cause := get_kernel(name).unavailable(device())) is None:
-            return Choice(name, f"{variable} asks for it")
-        problem = f"{variable} asks for the {name} kernel, which is unavailable: {cause}"
-        report_fallback(problem, settings.AUTO, settings.strict())
+            return Choice(name, f"{source} asks for it")
+        report_unavailable(name, source, cause, settings.strict())
     if rival:
         return Choice(None, f"auto gives way to {rival}")
     if reason := AUTO_PLATFORMS.get(platform_name()):

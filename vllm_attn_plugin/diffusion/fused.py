@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -12,23 +13,33 @@ from vllm_attn_plugin.kernels.base import Kernel, Run
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.piecewise import ScratchPages
 from vllm_attn_plugin.kernels.plan import Plan
+from vllm_attn_plugin.kernels.selection import route
+from vllm_attn_plugin.kernels.self_check import self_check
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import Batch, Bools, Ints, ranges, starts_of
-from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.visibility.features import Feature, Features
 
 # What a model may ask of any diffusion layer, whatever the layer's own flag says.
-FEATURES = frozenset({Feature.CAUSAL, Feature.BIDIRECTIONAL, Feature.SPANS})
+BIDIRECTIONAL, CAUSAL = frozenset({Feature.BIDIRECTIONAL}), frozenset({Feature.CAUSAL})
+RULES = (BIDIRECTIONAL, CAUSAL, CAUSAL | {Feature.SPANS})
 
 
-def check_kernel(kernel: Kernel, layer: Layer, strict: bool) -> None:
-    """Run the start-up self-check, which happens once for each kind of layer."""
+def check_kernel(kernel: Kernel, layer: Layer, causal: bool, strict: bool) -> None:
+    """Before serving, run the self-check on what `lower` may plan for a packed `layer`.
+
+    A rule that the kernel refuses is reported now only if it is the layer's own: the others may never come.
+    """
+    for form, rule in product((layer, _paged(layer, kernel)), RULES):
+        if not kernel.refusal(form, rule):
+            _self_check(kernel, form, rule, strict)
+    own = CAUSAL if causal else BIDIRECTIONAL
+    _self_check(route(kernel, layer, own, strict), layer, own, strict)
 
 
 def lower(rule: Rule, kept: KeptKeys, layer: Layer, kernel: Kernel, strict: bool) -> Run:
     """A run over the samples' rows and keys laid end to end. `layer` is packed."""
-    check_kernel(kernel, layer, strict)
     if kept.flags is None and rule.is_whole:
-        return Plan(rule.batch(rule.query_len), layer, None, kernel, strict).run
+        return _plan(rule.batch(rule.query_len), layer, None, kernel, strict)
 
     total = rule.samples * rule.key_len
     keep = np.ones(total, np.bool_) if kept.flags is None else np.frombuffer(kept.flags, np.bool_)
@@ -45,16 +56,31 @@ def lower(rule: Rule, kept: KeptKeys, layer: Layer, kernel: Kernel, strict: bool
 
     batch = _sequences(seen, starts_group)
     if len(batch) == len(group_rows):
-        run = Plan(batch, layer, None, kernel, strict).run
+        run = _plan(batch, layer, None, kernel, strict)
     else:  # Sequences share their group's keys, which only pages can express.
-        layer = replace(layer, block_size=kernel.preferred_block_size)
-        check_kernel(kernel, layer, strict)
         groups = Batch.uniform(np.zeros_like(group_keys), group_keys, causal=False)
         pages = ScratchPages(groups, kernel.preferred_block_size, layer.device)
         group = np.cumsum(starts_group)[batch.query_starts[:-1]] - 1
         table = pages.block_table.index_select(0, to_device(group, layer.device))
-        run = pages.feeding(Plan(batch, layer, table, kernel, strict).run)
+        run = pages.feeding(_plan(batch, _paged(layer, kernel), table, kernel, strict))
     return lambda query, key, value, out, scoring: run(query, select(key), select(value), out, scoring)
+
+
+def _plan(batch: Batch, layer: Layer, table: torch.Tensor | None, kernel: Kernel, strict: bool) -> Run:
+    # Autocast and Ulysses give a layer a shape that nobody could foresee when it was built.
+    _self_check(kernel, layer, batch.features, strict)
+    return Plan(batch, layer, table, kernel, strict).run
+
+
+def _self_check(kernel: Kernel, layer: Layer, features: Features, strict: bool) -> None:
+    """One feature at a time, so that each is checked once, whatever it comes with."""
+    for feature in Feature:
+        if feature in features:
+            self_check(kernel, layer, frozenset({feature}), strict=strict)
+
+
+def _paged(layer: Layer, kernel: Kernel) -> Layer:
+    return replace(layer, block_size=kernel.preferred_block_size)
 
 
 def _sequences(seen: Ints, starts_group: Bools) -> Batch:
