@@ -1,5 +1,6 @@
 """What vllm-ascend's allocator, runner and connectors ask of a backend, beyond what vLLM's do."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import Any
@@ -16,6 +17,7 @@ from vllm_attn_plugin.engine.platforms.ascend import bridges
 from vllm_attn_plugin.engine.platforms.ascend.stock import ACCEPT_STOCK
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
+from vllm_attn_plugin.patches.wrapping import member
 
 
 class NpuBackend(PluginBackend):
@@ -34,7 +36,7 @@ class NpuBackend(PluginBackend):
 
     @classmethod
     def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[Any]:
-        """Hybrid models get larger pages than the operators read in place. This makes the runner split them."""
+        """The runner then splits hybrid models' pages, which are too large to be read in place."""
         return [BLOCK_SIZE]
 
     @classmethod
@@ -46,7 +48,14 @@ class NpuImpl(PluginImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config_or_none()
-        self._has_connector = config is not None and config.kv_transfer_config is not None
+        # Layerwise connectors wait for two signals: to send this layer's cache, and to load the next one's.
+        self._notify_written: Callable[[], None] = lambda: None
+        self._transfer_window: Callable[[], AbstractContextManager] = nullcontext
+        if config is not None and config.kv_transfer_config is not None:
+            from vllm_ascend.attention import attention_v1
+
+            self._notify_written = member(attention_v1, "notify_kv_cache_written")
+            self._transfer_window = member(attention_v1, "attention_transfer_window")
 
     def forward(
         self,
@@ -59,20 +68,11 @@ class NpuImpl(PluginImpl):
         *args: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
-        if attn_metadata is not None and key is not None:
+        if attn_metadata is not None and key is not None and self._writes_cache:
             self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
-        with self._overlap_transfers(attn_metadata, key):
+            self._notify_written()
+        with nullcontext() if attn_metadata is None else self._transfer_window():
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, *args, **kwargs)
-
-    def _overlap_transfers(self, step: Step | None, key: torch.Tensor | None) -> AbstractContextManager:
-        """Layerwise connectors wait for these two signals, to send this layer and to load the next."""
-        if not self._has_connector or step is None:
-            return nullcontext()
-        from vllm_ascend.attention.attention_v1 import attention_transfer_window, notify_kv_cache_written
-
-        if self._writes_cache and key is not None:
-            notify_kv_cache_written()
-        return attention_transfer_window()
 
 
 class NpuMetadataBuilder(PluginMetadataBuilder):
@@ -81,7 +81,7 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
     ) -> None:
         bridges.require(vllm_config.model_config)
         layers = vllm_config.compilation_config.static_forward_context
-        for impl in (layers[name].impl for name in layer_names):
+        for impl in (layers[name].impl for name in layer_names if name in layers):
             if not isinstance(impl, PluginImpl):  # a quantised checkpoint swaps the class as it loads
                 raise NotImplementedError(
                     f"This checkpoint quantises its KV cache, which only vllm-ascend's {type(impl).__name__} "
@@ -93,7 +93,8 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
         common = copy(common_attn_metadata)  # other builders share it
-        vars(common).update(bridges.fields(self.vllm_config.model_config))
+        for name, value in bridges.fields(self.vllm_config.model_config).items():
+            setattr(common, name, value)
         # vllm-ascend pads with requests that own the padding tokens, and may have no keys or block-table row.
         starts = common.query_start_loc_cpu.numpy()[: common.num_reqs]
         common.num_reqs = int(starts.searchsorted(common.num_actual_tokens))

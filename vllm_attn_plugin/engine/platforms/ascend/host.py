@@ -37,7 +37,8 @@ class AscendHost(Host):
                 cure = "Serve it on an A2 or A3 chip" if stock.is_310p() else "Leave that out"
                 yield NotImplementedError(
                     f"This model needs vllm-attn-plugin's attention, because {reason}. "
-                    f"But it would run on vllm-ascend's, because {choice.reason}. {cure}, or {stock.ACCEPT_STOCK}."
+                    f"But it would run on vllm-ascend's, because {choice.reason}. "
+                    f"{cure}, or {stock.ACCEPT_STOCK}."
                 )
         elif _has_dense_layers(config):
             if stock.is_310p():

@@ -26,7 +26,7 @@ _SPECIAL_HEAD_SIZE = 512  # beyond the inference operator, but vllm-ascend has a
 def shortcoming(config: VllmConfig) -> str | None:
     """How the stock backend fails this model, or None if it serves it well."""
     kinds = layer_kinds(config)
-    if not kinds or config.model_config.architecture.startswith(_OWN_ARCHITECTURES):
+    if not kinds or (config.model_config.architecture or "").startswith(_OWN_ARCHITECTURES):
         return None
     for feature in _IGNORED:
         if any(feature in kind.features for kind in kinds):
@@ -51,7 +51,8 @@ def _layer_shortcomings(config: VllmConfig, kind: LayerKind) -> Iterator[str]:
     if layer.dtype == torch.float32:
         yield "vllm-ascend's operator for cached keys takes no float32"
     elif not suits_inference(layer) and layer.head_size != _SPECIAL_HEAD_SIZE:
-        yield f"vllm-ascend's operator for cached keys takes no {layer.num_heads} heads of size {layer.head_size}"
+        heads = f"{layer.num_heads} heads of size {layer.head_size}"
+        yield f"vllm-ascend's operator for cached keys does not take {heads}"
 
 
 def _knows_hybrid_encoders() -> bool:

@@ -1,0 +1,44 @@
+"""vllm-ascend patches the whole process and can be its only platform, so `hosted/` runs in another."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("vllm")
+
+HOSTED = Path(__file__).with_name("hosted")
+ENGINE = HOSTED.parents[1]
+SHARED = (
+    "test_tiny_models.py::test_decoder_with_chunked_prefill_and_prefix_caching",
+    "test_tiny_models.py::test_windowed_encoder",
+    "test_images.py::test_gemma3_with_two_images_and_a_cache_hit_inside_one",
+    "test_whisper.py",
+)
+
+
+@pytest.mark.only_on("ascend")
+def test_attachment_bridges_and_whole_models_on_its_real_runner(tmp_path):
+    from huggingface_hub.constants import HF_HOME
+
+    files = [*sorted(HOSTED.glob("check_*.py")), *(f"{ENGINE}/{test}" for test in SHARED)]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.engine.ascend.hosted.device"]
+    run = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            *options,
+            "--kernel=ascend",
+            f"--basetemp={tmp_path / 'tests'}",
+            *files,
+        ],
+        cwd=ENGINE.parents[1],
+        env=os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME},  # vllm-ascend logs under HOME
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
