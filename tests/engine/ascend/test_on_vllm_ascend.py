@@ -24,7 +24,15 @@ def test_attachment_bridges_and_whole_models_on_its_real_runner(tmp_path):
     from huggingface_hub.constants import HF_HOME
 
     files = [*sorted(HOSTED.glob("check_*.py")), *(f"{ENGINE}/{test}" for test in SHARED)]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.engine.ascend.hosted.device"]
+    options = [
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "tests.engine.ascend.hosted.device",
+    ]
     run = subprocess.run(
         [
             sys.executable,

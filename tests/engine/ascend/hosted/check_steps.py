@@ -101,8 +101,9 @@ def test_causal_flags_follow_their_request_to_its_slot(worker, configure, monkey
 
 def test_rswa_gets_its_prompt_lengths(worker, configure):
     worker = worker(configure(checkpoints.UNLIMITED_OCR), layer_class=RSWAAttention, rswa_window=3)
-    seen = worker.seen(common_metadata([10], [10]), prompt_lens=torch.tensor([4], dtype=torch.int32))
-    assert seen[9] == keys(0, 3) + keys(7, 9)
+    common, prompt_lens = common_metadata([10], [10]), torch.tensor([4], dtype=torch.int32)
+    assert worker.seen(common, prompt_lens=prompt_lens, is_dummy=False)[9] == keys(0, 3) + keys(7, 9)
+    assert worker.seen(common, is_dummy=True)[9] == keys(0, 9)
 
 
 def test_a_runner_that_bypasses_the_bridge_is_refused_only_for_models_that_need_it(worker, gemma3, configure):

@@ -67,10 +67,12 @@ when_imported(
 when_imported("vllm.triton_utils.importing", lambda module: setattr(module, "HAS_TRITON", True))
 
 from vllm.platforms import current_platform  # noqa: E402
+from vllm.plugins import load_general_plugins  # noqa: E402
 
 import_module("transformers.modeling_utils")  # before it can take the placeholder for the real scipy
 sys.modules.update({name: MagicMock(name=name, __spec__=MagicMock(), __version__="1.15") for name in ABSENT})
 current_platform.pre_register_and_update()
+load_general_plugins()  # as in vLLM, before the worker's module is imported
 
 
 @pytest.fixture(autouse=True)

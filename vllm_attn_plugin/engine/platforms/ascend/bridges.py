@@ -49,7 +49,7 @@ _BRIDGES = (
         lambda model: model.rswa_window is not None,
         "model_config",
         "rswa_prefix_lens",
-        lambda _, batch: batch.prompt_lens,
+        lambda _, batch: batch.seq_lens if batch.is_dummy else batch.prompt_lens,  # a dummy one has none
     ),
 )
 
