@@ -67,6 +67,14 @@ def test_pcp_is_refused_by_an_encoder_layer_that_the_config_hides(configure, ano
             RealLayer(config, attn_type="encoder_only", **options)
 
 
+def test_a_backend_forced_after_a_fallback_is_no_conflict(configure, another_platform):
+    from vllm_attn_plugin.engine.choice import choose
+
+    config = configure(models.GEMMA4, "ipex")
+    assert config.attention_config.backend.name == "TRITON_ATTN"
+    assert choose(config).kernel is None
+
+
 def test_our_kernels_refuse_a_sharded_decoder_in_other_words(configure):
     with pytest.raises(NotImplementedError, match="=2 is not supported by the torch kernel"):
         configure(models.MISTRAL, prefill_context_parallel_size=2)

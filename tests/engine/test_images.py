@@ -11,7 +11,7 @@ from tests.support.vendors import fused
 
 pytest.importorskip("vllm")
 
-HIT = 128  # the end of a block on every kernel
+HIT = 256  # the end of a block on every kernel
 
 
 def prompt(words, *seeds):
@@ -46,7 +46,7 @@ def test_gemma3_with_two_images_and_a_cache_hit_inside_one(engine_kernel, tmp_pa
     options = {"limit_mm_per_prompt": {"image": 2}, "max_num_batched_tokens": 32}
     with engine(tmp_path, engine_kernel, **options) as llm, fused(engine_kernel):
         with_images, text_only = generate(llm, [two, *token_prompts(30)])
-        cold, warm = cold_then_warm(llm, model, 118, "<start_of_image>")
+        cold, warm = cold_then_warm(llm, model, HIT - 10, "<start_of_image>")
     assert warm[1].num_cached_tokens == HIT
     assert generation_error(text_only, model[0]) < tolerance
     for answer in ((two, with_images), cold, warm):
@@ -67,11 +67,11 @@ def test_gemma3_with_an_image_longer_than_the_window(tmp_path, monkeypatch):
     monkeypatch.setattr(masks, unclamped_masks)
     model, tolerance = tiny_models.gemma3(tmp_path, window=8, image_side=8), TOLERANCE["float32"]
     with engine(tmp_path, block_size=16, max_num_batched_tokens=80) as llm:
-        cold, warm = cold_then_warm(llm, model, 70, "<start_of_image>")
+        cold, warm = cold_then_warm(llm, model, HIT - 58, "<start_of_image>")
         assert llm.reset_prefix_cache()
         del llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.get_computed_blocks
-        _, unguarded = cold_then_warm(llm, model, 70, "<start_of_image>")
-    assert warm[1].num_cached_tokens <= 70 < unguarded[1].num_cached_tokens == HIT
+        _, unguarded = cold_then_warm(llm, model, HIT - 58, "<start_of_image>")
+    assert warm[1].num_cached_tokens <= HIT - 58 < unguarded[1].num_cached_tokens == HIT
     assert max(error(model, *cold), error(model, *warm)) < tolerance
     assert not error(model, *unguarded) < 2 * tolerance
 
@@ -82,7 +82,7 @@ def test_gemma4_with_an_image_longer_than_the_window(engine_kernel, tmp_path):
     model, tolerance = tiny_models.gemma4(tmp_path), TOLERANCE[dtype_for(engine_kernel)]
     options = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "max_num_batched_tokens": 70}
     with engine(tmp_path, engine_kernel, **options) as llm, fused(engine_kernel):
-        cold, warm = cold_then_warm(llm, model, 72, "<image_soft_token>")
+        cold, warm = cold_then_warm(llm, model, HIT - 56, "<image_soft_token>")
         # Its 70 embeddings pass the engine's check. With the two markers, it would never be scheduled.
         wide = {
             "prompt": "<image_soft_token>",

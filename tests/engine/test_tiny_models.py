@@ -4,14 +4,13 @@ import pytest
 
 from tests.support import tiny_models
 from tests.support.engines import (
-    TOLERANCE,
     assert_generates_like,
     dtype_for,
     engine,
     generate,
     token_prompts,
 )
-from tests.support.pooling import embedding_errors, mean_pooling
+from tests.support.pooling import TOLERANCE, embedding_errors, mean_pooling
 from tests.support.vendors import fused
 from vllm_attn_plugin import settings
 

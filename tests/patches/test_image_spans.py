@@ -49,15 +49,14 @@ def scheduler(configure, monkeypatch):
     return build
 
 
-def prefill(scheduler, length, images, last_token=0):
-    """Where the request's cache hit ends, then where each of its chunks does."""
+def new_request(length, images, last_token=0):
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-    from vllm.v1.request import Request, RequestStatus
+    from vllm.v1.request import Request
 
     init_none_hash(sha256)
-    request = Request(
+    return Request(
         str(last_token),
         [*range(length - 1), last_token],
         SamplingParams(max_tokens=1),
@@ -65,6 +64,13 @@ def prefill(scheduler, length, images, last_token=0):
         mm_features=features(images),
         block_hasher=get_request_block_hasher(BLOCK, sha256),
     )
+
+
+def prefill(scheduler, length, images, last_token=0):
+    """Where the request's cache hit ends, then where each of its chunks does."""
+    from vllm.v1.request import RequestStatus
+
+    request = new_request(length, images, last_token)
     scheduler.add_request(request)
     ends = []
     while request.num_computed_tokens < length and len(ends) < length:
@@ -89,13 +95,18 @@ def test_no_chunk_ends_inside_an_image_even_a_cached_one(scheduler, budget, thre
     assert prefill(made, 12, TOUCHING, last_token=1) == expected  # as after a preemption
 
 
-def test_without_the_patch_a_cached_image_is_cut(scheduler, monkeypatch):
+def test_without_the_patch_a_chunk_that_starts_inside_an_image_can_end_there(scheduler, monkeypatch):
     from vllm_attn_plugin.patches.whole_images import PATCH
 
-    made = scheduler(5, enable_prefix_caching=False)
+    made = scheduler(5)
+
+    def granted():
+        """Of the 2 tokens left in a step's budget, after a cache hit of 4."""
+        return made._try_schedule_encoder_inputs(new_request(12, TOUCHING), 4, 2, 32)[1]
+
+    assert granted() == 0
     unpatch(monkeypatch, type(made), "_try_schedule_encoder_inputs")
-    prefill(made, 12, TOUCHING)
-    assert (5 in prefill(made, 12, TOUCHING, last_token=1)) == PATCH.is_active()
+    assert granted() == (2 if PATCH.is_active() else 0)
 
 
 @pytest.mark.parametrize(("image", "hit"), [((3, 11), 2), ((7, 11), 10)], ids=["long", "short"])

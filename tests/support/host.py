@@ -1,5 +1,6 @@
 """The real vLLM without a model runner, on any supported version: its configuration and its layers."""
 
+import fnmatch
 import json
 import sys
 from contextlib import contextmanager, nullcontext
@@ -37,7 +38,7 @@ def configure(tmp_path, monkeypatch):
 
     monkeypatch.setattr(compat, "CPU_RUNNER_API", ())
     allow_float16(monkeypatch)
-    for check in {"_validate_model_runner", "_validate_v2_model_runner"} & set(vars(VllmConfig)):
+    for check in fnmatch.filter(vars(VllmConfig), "_validate*_model_runner"):
         monkeypatch.setattr(VllmConfig, check, lambda config: None)
 
     def build(checkpoint, kernel=None, **options):

@@ -2,6 +2,9 @@
 
 import torch
 
+# Averaging over tokens shrinks rounding errors, and the effect of a wrong mask too.
+TOLERANCE = {"float32": 1e-4, "float16": 0.01}
+
 
 def mean_pooling():
     """Options for an engine whose embedding is the mean of the last hidden states."""

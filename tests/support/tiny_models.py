@@ -177,7 +177,7 @@ def gemma4(folder):
 
 
 def text(count, first=0):
-    return " ".join(f"w{first + n}" for n in range(count))
+    return " ".join(f"w{(first + n) % 200}" for n in range(count))
 
 
 def noise_image(seed):

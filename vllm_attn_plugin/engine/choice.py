@@ -14,7 +14,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.model_rules import is_sparse
 from vllm_attn_plugin.engine.names import ENGINE_KERNELS, kernel_of
 from vllm_attn_plugin.engine.platforms.host import Choice, current_host
-from vllm_attn_plugin.kernels.selection import get_kernel, report_fallback
+from vllm_attn_plugin.kernels.selection import conflict, get_kernel, report_unavailable
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,30 @@ def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> 
     if config.model_config is not None and is_sparse(config.model_config):
         return Choice(None, "this model brings its own sparse attention")
     selected = selected or config.attention_config.backend
-    if (request := _request(selected)) is not None:
+    if (request := _request(selected, is_configured(config))) is not None:
         if (cause := _unavailable(request.kernel)) is None:
             return Choice(request.kernel, f"{request.source} asks for it")
-        problem = f"{request.source} asks for the {request.kernel} kernel, which is unavailable: {cause}"
-        report_fallback(problem, settings.AUTO, settings.strict())
+        report_unavailable(request.kernel, request.source, cause, settings.strict())
     elif selected is not None:
         return Choice(None, f"--attention-backend {selected.name} asks for it")
     return current_host().choose(config)
 
 
-def _request(selected: AttentionBackendEnum | None) -> _Request | None:
+def is_configured(config: VllmConfig) -> bool:
+    """Whether the model's hooks have run. They may have replaced the user's `--attention-backend`."""
+    return getattr(config.model_config, "config_updated", False)
+
+
+def _request(selected: AttentionBackendEnum | None, after_hooks: bool) -> _Request | None:
     name, from_flag = settings.backend(), kernel_of(selected)
     variable = f"{settings.BACKEND_VARIABLE}={name}"
     if selected is None:
         return None if name in (settings.AUTO, settings.OFF) else _Request(name, variable)
     flag = f"--attention-backend {selected.name}"
-    if name not in (settings.AUTO, from_flag):
-        raise ValueError(f"{variable} conflicts with {flag}. Remove one of them.")
+    # An unavailable kernel left the model to `auto`, and so perhaps to a backend that its hook forced.
+    fell_back = after_hooks and name in settings.KERNEL_NAMES and _unavailable(name)
+    if name not in (settings.AUTO, from_flag) and not fell_back:
+        raise conflict(flag)
     return _Request(from_flag, flag) if from_flag else None
 
 

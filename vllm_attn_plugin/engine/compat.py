@@ -14,6 +14,9 @@ from typing import Any
 from vllm_attn_plugin import settings
 
 ENGINE_API = (
+    "vllm.config:ModelConfig.is_diffusion",
+    "vllm.config:ModelConfig.is_mm_prefix_lm",
+    "vllm.config:ModelConfig.rswa_window",
     "vllm.config:VllmConfig.try_verify_and_update_config",
     "vllm.config.model_arch:ModelArchitectureConfig.per_layer_overrides",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",

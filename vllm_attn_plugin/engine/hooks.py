@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
-from vllm_attn_plugin.engine.choice import choose
+from vllm_attn_plugin.engine.choice import choose, is_configured
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.names import backend_name, backend_path, kernel_of
@@ -34,7 +34,7 @@ def attach() -> None:
 
 def _configure(model_hooks: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     """Runs before the engine's own checks, and before a model's hook can replace the user's choice."""
-    if config.model_config is None or getattr(config.model_config, "config_updated", False):
+    if config.model_config is None or is_configured(config):
         model_hooks(config)
         return
     choice = choose(config)
