@@ -63,7 +63,8 @@ def diffusion_attention(
             f"their old values. Run the model without graphs, or set {settings.BACKEND_VARIABLE}=off."
         )
     rule = Rule(
-        *query.shape[:2],
+        len(query),
+        query.shape[1],
         key.shape[1],
         causal,
         None if spans is None else tuple(_rows("full_attn_spans", sample, 2) for sample in spans),
