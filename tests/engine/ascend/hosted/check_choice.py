@@ -7,6 +7,7 @@ import torch_npu
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
 from vllm.v1.attention.selector import get_attn_backend
 from vllm_ascend import _build_info
 from vllm_ascend.platform import NPUPlatform
@@ -15,6 +16,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import checkpoint
 from tests.support.host import building, configure, plugin  # noqa: F401
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.backend import backend_class
 from vllm_attn_plugin.engine.choice import choose
 from vllm_attn_plugin.engine.platforms import host
 from vllm_attn_plugin.engine.platforms.ascend import stock
@@ -119,6 +121,14 @@ def test_attention_stays_out_of_graphs_only_for_our_models(configure, asked, set
     assert configure(
         PLAIN, compilation_config=dict(asked)
     ).compilation_config.cudagraph_mode.has_full_cudagraphs()
+
+
+def test_a_head_major_cache_is_refused(configure, monkeypatch):
+    config = configure(WINDOWED)
+    layouts = get_supported_kv_cache_layouts([backend_class("ascend")])
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "HND")
+    with pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT"):
+        resolve_kv_cache_layout(config, [[layout.name for layout in layouts]])
 
 
 STOCK_ONLY = [
