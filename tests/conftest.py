@@ -15,7 +15,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels import selection
+from vllm_attn_plugin.kernels import selection, self_check
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
@@ -68,6 +68,7 @@ def default_settings(monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     selection.warn_once.cache_clear()
     monkeypatch.setattr(selection, "_faults", {})
+    monkeypatch.setattr(self_check, "_passed", set())
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,6 @@ from vllm_attn_plugin.visibility.features import Feature
 OF_SCORES = {Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI, Feature.FP8}
 
 
-@pytest.fixture(autouse=True)
-def nothing_has_passed(monkeypatch):
-    monkeypatch.setattr("vllm_attn_plugin.kernels.self_check._passed", set())
-
-
 def layer_with(names, device, paged=True):
     features = frozenset(Feature[name] for name in names.split())
     kv_dtype = torch.float8_e5m2 if Feature.FP8 in features else torch.float16

@@ -1,13 +1,16 @@
 """The device, the kernel and the engine that a command works with."""
 
+import logging
 import os
+import sys
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from vllm_attn_plugin.cli.output import UsageError, one_line
+from vllm_attn_plugin.cli.output import UsageError, one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.selection import get_kernel
 
@@ -37,6 +40,8 @@ def load_vllm() -> ModuleType:
     """vLLM, quiet, and with its engine in this process."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if sys.stderr.isatty() and "vllm" not in sys.modules:
+        progress("Importing vLLM...")
     try:
         import_module("vllm.engine.arg_utils")
     except Exception as error:
@@ -46,6 +51,11 @@ def load_vllm() -> ModuleType:
 
 def engine_arguments(model: str, flags: list[str]) -> Any:
     """vLLM's `EngineArgs` for a model that exists, under the flags that `vllm serve` would take."""
+    path = Path(model := model.strip()).expanduser()
+    if path.exists():
+        model = str(path.parent if path.name == "config.json" else path)
+    elif model.startswith(("/", ".", "~")):  # which vLLM would go on to look for on the hub
+        raise UsageError(f"There is no folder {model!r}.")
     vllm = load_vllm()
     from vllm.transformers_utils.config import get_config
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -56,6 +66,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
     parser.error = refuse
     arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+    logging.disable(logging.ERROR)  # vLLM logs a traceback for each attempt
     try:
         source = arguments.hf_config_path or arguments.model
         get_config(
@@ -63,4 +74,6 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
         )
     except Exception as error:
         raise UsageError(f"No model config can be read from {model!r}: {one_line(error, 200)}") from error
+    finally:
+        logging.disable(logging.NOTSET)
     return arguments

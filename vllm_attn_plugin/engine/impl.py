@@ -87,8 +87,13 @@ class PluginImpl(AttentionImpl[Step]):
         self.routed_kernel = route(self.kernel, self.layer, self.features, self._strict)
         self._cache_writer = cache_writer(self.kernel, self.layer)
 
-    def check(self, block_size: int, device: torch.device, allocate: Callable[..., KVCache]) -> None:
+    def check(
+        self, layer: Any, block_size: int, device: torch.device, allocate: Callable[..., KVCache]
+    ) -> None:
         """Run the self-check, now that the cache's shape is settled. `allocate` makes a scratch cache."""
+        # vLLM tells the layer of this option, but not its impl.
+        if (value_size := getattr(layer, "head_size_v", self.head_size)) != self.head_size:
+            raise _refusal([f"a value head size of {value_size} beside keys of {self.head_size}"])
         self.layer = replace(self.layer, device=device, block_size=block_size if self._cached else None)
         stored = torch.uint8 if self._kv_dtype in FP8_DTYPES else self._kv_dtype
 
@@ -115,10 +120,7 @@ class PluginImpl(AttentionImpl[Step]):
             if values is not None and values.shape != (self.num_heads,):
                 refused.append(f"{name} of shape {list(values.shape)} for {self.num_heads} heads")
         if refused:
-            raise NotImplementedError(
-                f"vllm-attn-plugin cannot honour {' or '.join(refused)}. Leave that out, or set "
-                f"{settings.BACKEND_VARIABLE}=off to use the engine's own backend."
-            )
+            raise _refusal(refused)
 
     def _rule_features(self, diffusion: bool) -> Features:
         used = {
@@ -192,6 +194,13 @@ class PluginImpl(AttentionImpl[Step]):
                 key, value = key[:rows], value[:rows]
         plan.run(query, key, value, result, scoring)
         return output
+
+
+def _refusal(options: list[str]) -> NotImplementedError:
+    return NotImplementedError(
+        f"vllm-attn-plugin cannot honour {' or '.join(options)}. Leave that out, or set "
+        f"{settings.BACKEND_VARIABLE}=off to use the engine's own backend."
+    )
 
 
 def _cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:

@@ -28,12 +28,14 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             most = vllm_config.scheduler_config.max_num_seqs
             self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
         # Every runner makes its builders once the cache's layout is known, and before it serves.
-        for impl in _impls(vllm_config, layer_names):
-            impl.check(kv_cache_spec.block_size, device, partial(current_host().scratch_cache, vllm_config))
+        allocate = partial(current_host().scratch_cache, vllm_config)
+        for layer in _our_layers(vllm_config, layer_names):
+            layer.impl.check(layer, kv_cache_spec.block_size, device, allocate)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
-        impls = _impls(vllm_config, vllm_config.compilation_config.static_forward_context)
+        names = vllm_config.compilation_config.static_forward_context
+        impls = [layer.impl for layer in _our_layers(vllm_config, names)]
         if not all(
             kernel.replays_in_graphs for kernel in (cls.kernel, *(impl.routed_kernel for impl in impls))
         ):
@@ -58,13 +60,13 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
         common, prompt_lens = common_attn_metadata, None
-        if self._prompt_lens is not None and common.rswa_prefix_lens is not None:
+        if self._prompt_lens is not None:
             prompt_lens = self._prompt_lens[: common.num_reqs]
-            prompt_lens.copy_(common.rswa_prefix_lens[: common.num_reqs], non_blocking=True)
+            if common.rswa_prefix_lens is not None:  # the dummy batch of a graph's capture has none
+                prompt_lens.copy_(common.rswa_prefix_lens[: common.num_reqs], non_blocking=True)
         return Step.of(common, self._host_key_lens_exact, prompt_lens)
 
 
-def _impls(config: VllmConfig, layer_names: Iterable[str]) -> list[PluginImpl]:
-    layers = config.compilation_config.static_forward_context
-    impls = (getattr(layers.get(name), "impl", None) for name in layer_names)
-    return [impl for impl in impls if isinstance(impl, PluginImpl)]
+def _our_layers(config: VllmConfig, names: Iterable[str]) -> list[Any]:
+    layers = map(config.compilation_config.static_forward_context.get, names)
+    return [layer for layer in layers if isinstance(getattr(layer, "impl", None), PluginImpl)]

@@ -72,8 +72,6 @@ class Step:
             key_lens = self.key_lens if paged else self.query_lens
             live = replace(self.live, causal=None, prefix=None) if paged else Live(self.live.query_starts)
             return Batch.uniform(self.query_lens, key_lens, causal=False, window=rule.window, live=live)
-        if rule.keeps_prompt and self.live.prefix is None:
-            raise RuntimeError("This R-SWA model's runner passed no prompt lengths (rswa_prefix_lens).")
         return Batch.uniform(
             self.query_lens,
             self.key_lens,

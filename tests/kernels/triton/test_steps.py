@@ -1,4 +1,4 @@
-"""A plan follows the engine's device tensors: in a replayed graph on a GPU, and rerun under the interpreter."""
+"""A plan follows the engine's device tensors: replayed in a GPU's graph, or rerun by the interpreter."""
 
 from dataclasses import replace
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ class Peer(NamedTuple):
 
 
 class Contest(NamedTuple):
-    ours: Callable[[], object]
+    ours: Callable[[], Any]
     peers: list[Peer]
     plan: Callable[[], object] | None = None  # the per-step work, which `ours` leaves out
 

@@ -33,7 +33,7 @@ def flex(problem: Problem) -> Call:
     mask = create_block_mask(visible, None, None, rule.query_len, rule.key_len, problem.device)
     torch.compiler.reset()
     compiled, (q, k, v) = torch.compile(flex_attention, dynamic=False), _head_major(problem)
-    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)  # type: ignore[union-attr]
+    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
 
 
 def dense_mask_sdpa(problem: Problem) -> Call:

@@ -23,7 +23,7 @@ def platform_to_activate(backend: str) -> str | None:
         return None
     if builtin := _detected(platforms.builtin_platform_plugins.values()):
         return XPU_PLATFORM if builtin == [STOCK_XPU_PLATFORM] else None
-    if backend != "torch" and (files := [path for pattern in DEVICE_FILES for path in glob(pattern)]):
+    if backend != "torch" and (files := device_files()):
         logger.warning_once(
             "vLLM found no platform, yet %s exists: the accelerator's driver or vLLM build is probably "
             "broken. To serve on the CPU instead, set %s=torch.",
@@ -32,6 +32,10 @@ def platform_to_activate(backend: str) -> str | None:
         )
         return None
     return CPU_PLATFORM
+
+
+def device_files() -> list[str]:
+    return [path for pattern in DEVICE_FILES for path in glob(pattern)]
 
 
 def _detected(detectors: Iterable[Callable[[], str | None]]) -> list[str]:

@@ -46,7 +46,7 @@ class Trial:
             expected = torch.zeros_like(actual)
             expected[self._slots] = quantise(rows, cache.dtype, scale).float()
             if len(slots := (actual != expected).flatten(1).any(1).nonzero()):
-                return f"its cache write left the wrong {name} in {len(slots)} slots, the first being {int(slots[0])}"
+                return f"its cache write left the wrong {name} in slot {int(slots[0])}"
         return None
 
     def wrong_keys(self, runner: Kernel) -> str | None:
@@ -102,7 +102,9 @@ class Trial:
             both = torch.zeros(shape, dtype=layer.kv_dtype, device=layer.device)
             caches = (both[0], both[1])
         # The last row is padding, as in an engine's step. It must be written nowhere.
-        key, value = (self._on_device(torch.cat([rows, torch.ones_like(rows[:1])])) for rows in (key, value))
+        key, value = (
+            self._on_device(torch.cat([rows, rows.new_ones(1, *rows.shape[1:])])) for rows in (key, value)
+        )
         slots = torch.cat([self._slots, torch.tensor([-1])]).to(layer.device)
         self._writer.write_cache(key, value, *caches, slots, self._scoring)
         return caches

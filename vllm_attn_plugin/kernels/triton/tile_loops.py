@@ -39,7 +39,7 @@ def masked_tiles(state, q, source, scoring, bounds, extent, order, C: tl.constex
         weights = tl.exp2(scores * to_base_2 - top[:, None])
         total += tl.sum(weights, 1)
         v = _load(source[2], source[3], C.v_stride, C.v_dim, pages, first_key, wanted, C)
-        acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc, input_precision="ieee")
+        acc = _add_product(acc, weights.to(q.dtype), v.to(q.dtype))
     return acc, top, total
 
 
@@ -68,7 +68,7 @@ def whole_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
             acc, top, total = _raise_top(acc, top, total, tl.max(scores, 1) * to_base_2)
         weights = tl.exp2(scores * to_base_2 - top[:, None])
         v = _load(source[2], source[3], C.v_stride, C.v_dim, pages, first_key, None, C)
-        acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc, input_precision="ieee")
+        acc = _add_product(acc, weights.to(q.dtype), v.to(q.dtype))
         if C.steady:
             sums += tl.sum(weights.reshape(C.rows, C.keys // 8, 8), 1)
         else:
@@ -135,7 +135,13 @@ def _load(
 def _scores(q, k, first_key, scoring, C: tl.constexpr):
     """The scores, and the positive factor still to apply. That waits to fuse with the exponent."""
     scale, softcap, slopes, positions = scoring
-    scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
+    if q.dtype == tl.float32:  # one long chain of additions would round more than torch's product does
+        parts: tl.constexpr = C.padded_dim // 16
+        q = q.reshape(C.rows, parts, 16).permute(1, 0, 2)
+        k = k.to(q.dtype).reshape(C.keys, parts, 16).permute(1, 2, 0)
+        scores = tl.sum(tl.dot(q, k, input_precision="ieee"), 0)
+    else:
+        scores = tl.dot(q, k.to(q.dtype).T)
     if C.softcap or C.alibi or not C.positive_scale:
         scores *= scale
         scale = 1.0
@@ -145,6 +151,16 @@ def _scores(q, k, first_key, scoring, C: tl.constexpr):
         distance = positions[:, None] - (first_key + tl.arange(0, C.keys))[None, :]
         scores -= slopes[:, None] * tl.abs(distance).to(tl.float32)
     return scores, tl.cast(scale, tl.float32) * LOG2_E
+
+
+@triton.jit
+def _add_product(acc, weights, v):
+    if v.dtype == tl.float32:
+        # Each tile is summed apart, to round less. The compiler would fold a plain addition into the product.
+        acc -= tl.dot(-weights, v, input_precision="ieee")
+    else:
+        acc = tl.dot(weights, v, acc)
+    return acc
 
 
 @triton.jit

@@ -47,6 +47,10 @@ TILES: dict[str, dict[int, Tiles]] = {
     # The interpreter pays for each operation, whatever its size.
     "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), Tile(16, 128, 1, 1))},
 }
+# float16 cannot be steady, and finding maxima suits wider tiles.
+TILES["hopper, float16"] = TILES["hopper"] | {
+    256: TILES["hopper"][256]._replace(tall=Tile(128, 64, 8, 2, registers=128, band=4))
+}
 
 # Keys are split across programs until there are this many programs for each compute unit...
 PROGRAMS_PER_UNIT = 2
@@ -73,8 +77,8 @@ def card_of(device: torch.device) -> Card:
 
 def tiles_for(layer: Layer) -> Tiles:
     family = card_of(layer.device).family
-    if family == "hopper" and layer.dtype == torch.float32:  # which does not use its tensor cores
-        family = "unmeasured"
+    if family == "hopper":  # whose tensor cores float32 does not use
+        family = {torch.float32: "unmeasured", torch.float16: "hopper, float16"}.get(layer.dtype, family)
     return next(
         tiles for most, tiles in TILES[family].items() if layer.head_size * layer.dtype.itemsize <= most
     )

@@ -152,7 +152,7 @@ def write_cache(
         return
     cache_format = FP8_FORMATS.get(key_cache.dtype, "auto")
     if cache_format == "auto":
-        scales = (key.new_empty((), dtype=torch.float32),) * 2  # required, and never read
+        scales: tuple = (key.new_empty((), dtype=torch.float32),) * 2  # required, and never read
     else:
         scales = _scales(scoring, key.device)
         key_cache, value_cache = key_cache.view(torch.uint8), value_cache.view(torch.uint8)

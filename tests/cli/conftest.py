@@ -1,0 +1,25 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from vllm_attn_plugin.cli.main import main
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def data(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        return Outcome(main(list(map(str, arguments))), *capsys.readouterr())
+
+    return run

@@ -1,0 +1,53 @@
+"""The benchmark's own logic, on toy sizes. No test here judges a time."""
+
+import time
+
+import pytest
+import torch
+
+from vllm_attn_plugin.cli.bench import attention, command, timing
+from vllm_attn_plugin.cli.bench.contest import Contest, Peer, Workload
+from vllm_attn_plugin.cli.bench.problem import Shape, prompt
+
+
+@pytest.fixture
+def bench(cli, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "ROUND_MS", 1e-9)
+
+    def run(workload, *flags):
+        monkeypatch.setattr(command, "WORKLOADS", [workload])
+        return cli("bench", workload.name.upper(), "--device", "cpu", *flags)
+
+    return run
+
+
+def test_a_workload_beside_its_peers(bench):
+    toy = attention._attention("toy", Shape(prompt(400, 50, 512), 2, 1), "dense-mask SDPA", "causal SDPA")
+    outcome = bench(toy, "--json")
+    (result,) = outcome.data["results"]
+    assert outcome.code == 0
+    assert [peer["agrees"] for peer in result["peers"]] == [True, None]
+    assert result["peers"][0]["ratio"] == result["peers"][0]["ms"] / result["ms"]
+
+
+def test_a_wrong_answer_fails_the_run_and_a_slow_or_absent_peer_does_not(bench):
+    def beside(*peers):
+        workload = Workload("toy", lambda kernel, device: Contest(lambda: torch.zeros(1), list(peers)))
+        return bench(workload, "--peer-time-limit", 1)
+
+    code, out, _ = beside(
+        Peer("slow", lambda: time.sleep(600)), Peer("absent", lambda: __import__("no_such_peer"))
+    )
+    assert code == 0
+    assert "skipped: TimeoutError" in out
+    assert "skipped: ModuleNotFoundError" in out
+    code, out, _ = beside(Peer("wrong", lambda: lambda: torch.ones(1)))
+    assert code == 1
+    assert "DIFFER" in out
+
+
+def test_workloads_are_listed_and_matched_by_pattern(cli):
+    assert {"one-image", "serving-step", "short-16"} <= set(cli("bench", "--list").out.split())
+    results = cli("bench", "--json", "metadata-*e").data["results"]
+    assert [(result["workload"], result["skipped"]) for result in results] == [("metadata-decode", None)]

@@ -1,0 +1,76 @@
+import pytest
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.packages import misfits
+
+PATIENT = ("doctor", "--json", "--time-limit", 300)
+
+
+@pytest.fixture
+def stub(tmp_path, monkeypatch):
+    """Hides a package behind a module of this source."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return lambda name, source: (tmp_path / f"{name}.py").write_text(source)
+
+
+def test_a_healthy_host(cli):
+    outcome = cli(*PATIENT)
+    data = outcome.data
+    assert (outcome.code, data["problems"], data["warnings"]) == (0, [], [])
+    assert data["selects"].startswith("the torch kernel")
+    assert data["kernels"]["torch"] == {"available": True, "cause": None}
+    assert "vllm_xpu_kernels" in data["kernels"]["xpu"]["cause"]
+    assert (data["patches"]["oversized_images"]["active"], data["patches"]["long_spans"]["active"]) == (
+        True,
+        False,
+    )
+
+
+def test_an_allow_list_that_excludes_us(cli, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "ascend")
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, "torch")
+    outcome = cli(*PATIENT)
+    assert outcome.code == 1
+    assert "no platform" in outcome.data["problems"][0]
+    assert "VLLM_PLUGINS='ascend' shuts the plugin out" in outcome.data["problems"][1]
+
+
+@pytest.mark.parametrize(("strict", "section"), [("0", "warnings"), ("1", "problems")])
+def test_a_vendor_library_that_fails_to_import(cli, stub, monkeypatch, strict, section):
+    stub("torch_npu", "raise ImportError('libhccl.so: cannot open shared object file')")
+    stub("vllm", "raise ImportError('left out, to save time')")
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
+    monkeypatch.setenv(settings.STRICT_VARIABLE, strict)
+    assert sum("libhccl.so" in line for line in cli(*PATIENT).data[section]) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [("raise OSError('libcuda.so is missing')", "libcuda.so"), ("import os; os._exit(9)", "status 9")],
+)
+def test_a_torch_that_cannot_be_imported(cli, stub, source, named):
+    stub("torch", source)
+    code, out, _ = cli("doctor")
+    assert code == 1
+    assert named in out
+    assert out.endswith("The engine would not start as configured.\n")
+
+
+def test_an_import_that_hangs(cli, stub):
+    stub("torch", "import time; time.sleep(600)")
+    outcome = cli("doctor", "--json", "--time-limit", 1)
+    assert (outcome.code, outcome.data["ok"]) == (3, None)
+    assert "vllm" in outcome.data["versions"]
+
+
+def test_a_bad_setting(cli, stub, monkeypatch):
+    stub("torch", "raise ImportError")
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, "bogus")
+    assert "'bogus' is not valid" in cli(*PATIENT).data["problems"][0]
+
+
+def test_packages_out_of_step():
+    assert list(misfits({"vllm": "0.35.0+empty", "vllm-ascend": "0.35.0rc1", "torch": "2.13.0"})) == []
+    omni, torch = misfits({"vllm": "0.35.0", "vllm-omni": "0.30.0", "torch": "2.13.0+cpu"})
+    assert omni == "vllm-omni 0.30.0 is made for vllm 0.30, but vllm is 0.35.0."
+    assert "is made for torch 2.14" in torch

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.host import plugin  # noqa: F401
+from vllm_attn_plugin import settings
+
+
+@pytest.fixture
+def explain(cli, tmp_path):
+    def run(checkpoint, *flags):
+        (folder := tmp_path / "my model").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(checkpoint))
+        return cli("explain", folder, *flags)
+
+    return run
+
+
+def test_each_kind_of_layer_is_drawn(explain):
+    sliding, full = explain(checkpoints.GEMMA4, "--json").data["layers"]
+    ((sliding_grid,), (full_grid,)) = sliding["grids"].values(), full["grids"].values()
+    assert [sliding_grid[row] for row in (3, 8, 9)] == ["#########...", ".....####...", "......####.."]
+    assert full_grid[3] == "####........"
+    assert (sliding["count"], sliding["kernel"], full["head_size"]) == (3, "torch", 128)
+
+
+def test_the_text_gives_the_models_own_window_and_the_reason(explain):
+    code, out, _ = explain(checkpoints.MODERNBERT)
+    assert code == 0
+    assert "rule: bidirectional attention, a window of 65" in out
+    assert "runs on the torch kernel, because this host has no accelerator" in out
+    assert "    . . # # # # # # # . . .\n" in out
+
+
+def test_the_error_that_start_up_would_give(explain):
+    code, out, _ = explain(checkpoints.MODERNBERT, "--prefill-context-parallel-size", 2)
+    assert code == 1
+    assert "only its own shard" in out
+    code, out, _ = explain(checkpoints.MISTRAL, "--attention-backend", "FLASH_ATTN")
+    assert out.splitlines()[1].startswith("--attention-backend FLASH_ATTN needs kernels")
+
+
+@pytest.mark.only_on("ascend", "xpu")
+def test_a_fallback_and_its_cause(explain, kernel, monkeypatch):
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, kernel)
+    capped = checkpoints.MISTRAL | {"attn_logit_softcapping": 50.0}
+    (layers,) = explain(capped, "--json", "--dtype", "bfloat16").data["layers"]
+    assert layers["kernel"] == "torch"
+    assert f"the {kernel} kernel cannot run all of this rule: it lacks soft cap" in layers["reason"]
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    assert "Strict mode forbids" in explain(capped, "--json", "--dtype", "bfloat16").data["error"]

@@ -1,0 +1,53 @@
+"""The programs compile for real cards with the installed Triton, which needs no card to do so."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import torch
+
+from vllm_attn_plugin import Visibility
+from vllm_attn_plugin.kernels.conformance.case import Case, Inputs
+from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.visibility.batch import Batch
+
+EVERY_OPTION = {"softcap": 5.0, "sinks": True, "alibi": True, "fp8": torch.float8_e5m2, "block_size": 48}
+# The target, the family of its tiles, the layer, and the card's shared memory in KiB.
+CARDS = [
+    (("cuda", 90, 32), "hopper", {"head_size": 128}, 227),
+    (("cuda", 80, 32), "unmeasured", {"head_size": 512}, 64),
+    (("hip", "gfx942", 64), "unmeasured", {"head_size": 80, **EVERY_OPTION}, 64),
+]
+
+
+def shared_memory_of_programs(target, family, options):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget(*target),
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: None  # as vLLM's monitor does
+    tuning.card_of = lambda device: tuning.Card(family, 100)
+    sizes = []
+    triton.JITFunction.__getitem__ = lambda program, grid: (
+        lambda *args, **kwargs: sizes.append(program.warmup(*args, grid=grid, **kwargs).metadata.shared)
+    )
+    case, cpu = Case("", (Visibility(9, 9, window=4, prefix=2),), **options), torch.device("cpu")
+    inputs = Inputs.of(case, torch.bfloat16, cpu)
+    run = get_kernel("triton").lower(
+        Batch.of(case.batch), case.layer(torch.bfloat16, cpu), inputs.block_table
+    )
+    run(inputs.query, inputs.key, inputs.value, inputs.query, inputs.scoring)
+    return sizes
+
+
+def test_programs_compile_and_fit_in_shared_memory(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as compiler:
+        for *card, kibibytes in CARDS:
+            assert 0 < max(compiler.submit(shared_memory_of_programs, *card).result()) <= 1024 * kibibytes

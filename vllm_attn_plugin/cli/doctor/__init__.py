@@ -1,0 +1,1 @@
+"""`vllm-attn doctor`: whether the engine would start here, and with which kernel."""

@@ -1,0 +1,121 @@
+"""`vllm-attn explain`: a model's rules and the kernels that would serve them, from its config alone."""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.hosts import engine_arguments
+from vllm_attn_plugin.cli.output import Report
+from vllm_attn_plugin.kernels.selection import get_kernel, route
+from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.visibility.reference import dense_mask
+from vllm_attn_plugin.visibility.rule import Visibility
+
+if TYPE_CHECKING:
+    from vllm_attn_plugin.engine.model_rules import LayerKind
+
+# The drawing's sizes, which stand for the model's own.
+TOKENS, WINDOW, IMAGE, PROMPT = 12, 4, (3, 9), 3
+
+
+def run(arguments: Namespace) -> Report:
+    try:
+        engine = engine_arguments(arguments.model, arguments.engine_flags)
+        engine.skip_tokenizer_init = True
+        config = engine.create_engine_config()
+    except (ValueError, RuntimeError, AssertionError) as error:
+        message = _start_up_error(error)
+        return Report(
+            {"model": arguments.model, "error": message}, f"Start-up would fail.\n{message}", ok=False
+        )
+
+    from vllm.platforms import current_platform
+
+    from vllm_attn_plugin.engine.choice import choose
+    from vllm_attn_plugin.engine.model_rules import layer_kinds
+
+    kernel, reason = None, f"{settings.BACKEND_VARIABLE}=off"
+    if settings.backend() != settings.OFF:
+        choice = choose(config)
+        kernel, reason = choice.kernel, choice.reason
+    device = torch.device(current_platform.device_type)
+    kinds = [_describe(kind) | _server(kind, config, kernel, reason, device) for kind in layer_kinds(config)]
+    data = {"model": arguments.model, "architecture": config.model_config.architecture, "layers": kinds}
+    parts = list(map(_text, kinds)) or ["It has no dense attention layer, so its attention is left to vLLM."]
+    return Report(data, "\n\n".join([f"{data['model']} ({data['architecture']})", *parts]))
+
+
+def _start_up_error(error: Exception) -> str:
+    # vLLM validates through pydantic, which buries the message in a dump of the configuration.
+    if hasattr(error, "errors"):
+        return "\n".join(each["msg"].removeprefix("Value error, ") for each in error.errors())
+    return f"{type(error).__name__}: {error}"
+
+
+def _describe(kind: "LayerKind") -> dict[str, Any]:
+    return {
+        "name": kind.name,
+        "count": kind.count,
+        "heads": kind.num_heads,
+        "kv_heads": kind.num_kv_heads,
+        "head_size": kind.head_size,
+        "window": kind.rule.window,
+        "clamp_spans": kind.rule.clamp_spans,
+        "features": [feature.value for feature in Feature if feature in kind.features],
+        "grids": {caption: _grid(rule) for caption, rule in _examples(kind).items()},
+    }
+
+
+def _server(
+    kind: "LayerKind", config: Any, name: str | None, reason: str, device: torch.device
+) -> dict[str, str | None]:
+    if name is None:
+        return {"kernel": None, "reason": reason}
+    kernel = get_kernel(name)
+    layer = kind.layer(config, kernel, device)
+    if refusal := kernel.refusal(layer, kind.features):
+        reason = f"the {name} kernel cannot run all of this rule: {refusal}"
+    return {"kernel": route(kernel, layer, kind.features, strict=False).name, "reason": reason}
+
+
+def _examples(kind: "LayerKind") -> dict[str, Visibility]:
+    features, notes = kind.features, []
+    options: dict[str, Any] = {"clamp_spans": kind.rule.clamp_spans}
+    if kind.rule.window is not None:
+        options["window"] = min(kind.rule.window, WINDOW)
+        notes.append(f"a window of {options['window']}")
+    if Feature.SPANS in features:
+        options["spans"] = [IMAGE]
+        notes.append(f"an image at {IMAGE[0]}..{IMAGE[1] - 1}")
+    if Feature.PREFIX in features:
+        options["prefix"] = PROMPT
+        notes.append(f"a prompt of {PROMPT}")
+    rows = TOKENS // 3 if kind.cached and Feature.CAUSAL not in features else TOKENS  # cross attention
+    drawn = f", drawn with {' and '.join(notes)}" if notes else ""
+    return {
+        f"{feature.name.lower()}{drawn}": Visibility(
+            rows, TOKENS, causal=feature is Feature.CAUSAL, **options
+        )
+        for feature in (Feature.CAUSAL, Feature.BIDIRECTIONAL)
+        if feature in features
+    }
+
+
+def _grid(rule: Visibility) -> list[str]:
+    return ["".join("#" if seen else "." for seen in row) for row in dense_mask(rule).tolist()]
+
+
+def _text(kind: dict[str, Any]) -> str:
+    rule = ", ".join(kind["features"]).replace(Feature.WINDOW.value, f"a window of {kind['window']}", 1)
+    server = f"the {kind['kernel']} kernel" if kind["kernel"] else "vLLM's own backend"
+    lines = [
+        f"{kind['count']} x {kind['name']}, {kind['heads']}/{kind['kv_heads']} heads of {kind['head_size']}",
+        f"  rule: {rule}{', clamped to the window' * kind['clamp_spans']}",
+        f"  runs on {server}, because {kind['reason']}",
+    ]
+    for caption, grid in kind["grids"].items():
+        lines += [f"  {caption} (rows are queries; # is a key that the row sees):"]
+        lines += [f"    {' '.join(row)}" for row in grid]
+    return "\n".join(lines)
