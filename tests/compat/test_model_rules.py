@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import checkpoints as models
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.visibility.features import Feature
 
 # Each kind of layer: count, head size, window, whether it clamps spans, and its features.
 KINDS = {
@@ -54,6 +55,16 @@ def test_layer_kinds(configure, checkpoint, expected):
     assert [row(kind) for kind in layer_kinds(configure(checkpoint))] == expected
 
 
+def test_granite_swa_has_sinks_unless_it_says_otherwise(configure):
+    from vllm_attn_plugin.engine.model_rules import layer_kinds
+
+    pytest.importorskip("transformers.models.granite_swa")
+    granite = models.checkpoint("GraniteSWAForCausalLM", "granite_swa", models.INTERLEAVED, sliding_window=4)
+    for fields, expected in (({}, True), ({"attention_sinks": False}, False)):
+        kinds = layer_kinds(configure(granite | fields))
+        assert [Feature.SINKS in kind.features for kind in kinds] == [expected] * 2
+
+
 @pytest.mark.parametrize("checkpoint", [models.GEMMA4, models.DIFFUSION_GEMMA, models.UNLIMITED_OCR])
 def test_a_model_hook_cannot_force_a_stock_backend(configure, monkeypatch, checkpoint):
     from vllm_attn_plugin.engine import hooks
@@ -62,6 +73,8 @@ def test_a_model_hook_cannot_force_a_stock_backend(configure, monkeypatch, check
     assert config.attention_config.backend is None
     assert config.model_config.multimodal_config.mm_encoder_attn_backend is None
 
+    if config.model_config.is_diffusion and not config.model_config.model_arch_config.per_layer_overrides:
+        return  # this engine's hook forces nothing, since it overlooks the wider heads
     monkeypatch.setattr(hooks, "_run_shielded", lambda model_hooks, config: model_hooks(config))
     assert configure(checkpoint).attention_config.backend.name == "TRITON_ATTN"
 

@@ -1,11 +1,13 @@
 """An engine is judged by its API, never by its version string."""
 
+import json
+
 import pytest
 
 from tests.support import checkpoints
+from tests.support.engines import engine_config
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import compat
-from vllm_attn_plugin.engine.compat import CPU_RUNNER_API
 from vllm_attn_plugin.engine.entry_points import register
 
 
@@ -27,10 +29,9 @@ def test_one_message_names_the_versions_the_gap_and_a_tested_combination(version
     register()
 
 
-def test_the_cpu_platform_needs_the_standalone_runner(configure, monkeypatch):
-    monkeypatch.setattr(compat, "CPU_RUNNER_API", CPU_RUNNER_API)
+def test_the_cpu_platform_needs_the_standalone_runner_and_a_dense_model(tmp_path, monkeypatch):
     monkeypatch.delattr("vllm.platforms.interface.Platform.uses_standalone_cpu_model_runner", raising=False)
-    with pytest.raises(
-        compat.UnsupportedEngineError, match=r"serve on the CPU .*standalone.*Installed: vllm"
-    ):
-        configure(checkpoints.MISTRAL)
+    (tmp_path / "config.json").write_text(json.dumps(checkpoints.GPT_OSS))
+    both = r"serve on the CPU .*standalone.*Installed: vllm.*\n.*no mixture-of-experts"
+    with pytest.raises(compat.UnsupportedEngineError, match=both):
+        engine_config(tmp_path, skip_tokenizer_init=True)

@@ -13,7 +13,6 @@ import torch
 from tests.support.engines import engine_config
 from tests.support.vendors import fused
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine import compat
 
 HEADS, HEAD_SIZE, BLOCK = 2, 64, 128
 
@@ -36,7 +35,7 @@ def configure(tmp_path, monkeypatch):
     """Builds the engine's configuration from a `config.json`, whether or not the CPU could run the model."""
     from vllm.config import VllmConfig
 
-    monkeypatch.setattr(compat, "CPU_RUNNER_API", ())
+    monkeypatch.setattr("vllm_attn_plugin.engine.platforms.cpu.host.runner_problems", lambda config: ())
     allow_float16(monkeypatch)
     for check in fnmatch.filter(vars(VllmConfig), "_validate*_model_runner"):
         monkeypatch.setattr(VllmConfig, check, lambda config: None)

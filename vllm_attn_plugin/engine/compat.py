@@ -75,6 +75,18 @@ def add_backend_member(name: str, path: str) -> None:
     AttentionBackendEnum._member_map_[name] = AttentionBackendEnum._value2member_map_[path] = member
 
 
+def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
+    """A layer's number of KV heads, and their size."""
+    shapes, text = model_config.model_arch_config, model_config.hf_text_config
+    heads, size = shapes[layer].total_num_kv_heads, shapes[layer].head_size
+    # 0.30 builds DiffusionGemma's full layers with their own shape, but lists no override for them.
+    overlooked = text.model_type == "diffusion_gemma_text" and not shapes.per_layer_overrides
+    if overlooked and text.layer_types[layer] == "full_attention":
+        heads = getattr(text, "num_global_key_value_heads", None) or heads
+        size = getattr(text, "global_head_dim", None) or size
+    return heads, size
+
+
 def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) -> Any:
     """A processed prompt with `counts` items of each modality, at their largest."""
     from vllm.multimodal import MULTIMODAL_REGISTRY

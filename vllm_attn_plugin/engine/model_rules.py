@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_attn_plugin.engine.compat import kv_shape
 from vllm_attn_plugin.engine.step import LayerRule
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.layer import Layer
@@ -93,7 +94,7 @@ def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str)
         Feature.ALIBI: model.uses_alibi,
         Feature.FP8: decoder and config.cache_config.cache_dtype.startswith("fp8"),
     }
-    shape = model.model_arch_config[index]
+    kv_heads, head_size = kv_shape(model, index)
     ranks = config.parallel_config.tensor_parallel_size
     return LayerKind(
         name=f"{layer_type.removesuffix('attention').replace('_', ' ')}{'decoder' if decoder else 'encoder'}",
@@ -103,9 +104,9 @@ def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str)
         ),
         features=frozenset(feature for feature, is_used in used.items() if is_used),
         cached=decoder,
-        num_heads=max(shape.total_num_attention_heads // ranks, 1),
-        num_kv_heads=max(shape.total_num_kv_heads // ranks, 1),
-        head_size=shape.head_size,
+        num_heads=max(model.model_arch_config[index].total_num_attention_heads // ranks, 1),
+        num_kv_heads=max(kv_heads // ranks, 1),
+        head_size=head_size,
     )
 
 
@@ -115,6 +116,8 @@ def _window(text_config: Any) -> int:
 
 
 def _has_sinks(text_config: Any, sliding: bool) -> bool:
-    flags = ["attention_sinks", *(["swa_attention_sink_enabled", "add_swa_attention_sink_bias"] * sliding)]
-    always = text_config.model_type in ("gpt_oss", "openai_privacy_filter")
-    return always or any(getattr(text_config, flag, False) for flag in flags)
+    implied = text_config.model_type in ("gpt_oss", "openai_privacy_filter", "granite_swa", "granitemoe_swa")
+    flags = ("swa_attention_sink_enabled", "add_swa_attention_sink_bias") if sliding else ()
+    return getattr(text_config, "attention_sinks", implied) or any(
+        getattr(text_config, flag, False) for flag in flags
+    )

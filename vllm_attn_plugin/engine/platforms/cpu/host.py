@@ -13,8 +13,7 @@ class CpuHost(Host):
         return Choice("torch", "this host has no accelerator")
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
-        if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
-            yield compat.UnsupportedEngineError(problem)
+        yield from runner_problems(config)
         selected = config.attention_config.backend
         if choice.kernel is None and selected is None:
             yield ValueError(
@@ -26,3 +25,14 @@ class CpuHost(Host):
                 f"--attention-backend {selected.name} needs kernels that this vLLM build lacks on the CPU. "
                 "Leave the flag out, or use PLUGIN_TORCH."
             )
+
+
+def runner_problems(config: VllmConfig) -> Iterator[Exception]:
+    """What stops the model whatever its attention."""
+    if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
+        yield compat.UnsupportedEngineError(problem)
+    if config.model_config.is_moe:
+        yield NotImplementedError(
+            "The CPU platform of vllm-attn-plugin has no mixture-of-experts layers. "
+            "Use vLLM's own CPU build for this model."
+        )

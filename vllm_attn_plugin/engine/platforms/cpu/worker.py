@@ -23,11 +23,6 @@ class CpuWorker(Worker):
         from vllm import _cpu_ops
         from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-        if self.model_config.is_moe:
-            raise NotImplementedError(
-                "The CPU platform of vllm-attn-plugin has no mixture-of-experts layers. "
-                "Use vLLM's own CPU build for this model."
-            )
         gated_delta_net.install()
         for operator in (*runner_ops.OPERATORS, *sampler_ops.OPERATORS):
             replace(_cpu_ops, operator)
