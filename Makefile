@@ -10,10 +10,11 @@ export VLLM_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
 # Two workers, with a thread each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+IN_PARALLEL := -q -n 2 --dist worksteal
+test test-compat: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
 
-.PHONY: setup demo lint test test-compat
+.PHONY: setup demo lint test test-compat test-wheel test-upstream
 
 setup: .venv/.installed .vendor/.installed
 
@@ -27,15 +28,32 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST)
-	$(PYTEST) --kernel ascend
-	$(PYTEST) --kernel xpu
+	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(IN_PARALLEL) --kernel ascend
+	$(BIN)/pytest $(IN_PARALLEL) --kernel xpu
 
 test-compat: .venv-ipex/.installed .venv-0.30/.installed .vendor/.installed
-	.venv-ipex/bin/pytest -q --kernel ipex tests/kernels
-	.venv-0.30/bin/pytest -q tests/compat tests/patches tests/diffusion
-	.venv-0.30/bin/pytest -q --kernel ascend tests/compat tests/diffusion
-	.venv-0.30/bin/pytest -q --kernel xpu tests/compat tests/diffusion
+	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
+	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/compat tests/patches tests/diffusion
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/compat tests/diffusion
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/compat tests/diffusion tests/engine/xpu/test_platform.py
+
+# Builds the sdist, then the wheel from it, and serves a model from a fresh environment.
+test-wheel: .venv/.installed
+	$(UV) build --quiet --clear --out-dir dist
+	$(BIN)/python -m tests.installed dist/*.whl
+
+# vLLM's own backend tests, from the sdist of the installed version.
+test-upstream: setup
+	@test -f "$(VLLM_SDIST)" || { echo "Set VLLM_SDIST to the file vllm-0.35.0.tar.gz."; exit 2; }
+	mkdir -p build/upstream
+	tar -xzf "$(VLLM_SDIST)" -C build/upstream --strip-components=1 --wildcards '*/tests/v1/attention'
+	cd build/upstream && for kernel in torch ascend xpu; do \
+	    VLLM_ATTN_PLUGIN_BACKEND=$$kernel VLLM_ATTN_PLUGIN_STRICT=1 \
+	    PYTHONPATH="$(CURDIR)/tests/upstream:$(CURDIR)/tests/standins/$$kernel" \
+	    "$(CURDIR)/$(BIN)/python" -m pytest -q -p on_plugin_backend --noconftest -k backend_correctness \
+	        tests/v1/attention/test_attention_backends.py || exit; \
+	done
 
 $(UV):
 	$(PYTHON) -m venv .venv

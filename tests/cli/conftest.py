@@ -1,5 +1,7 @@
 import json
+import os
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 
@@ -20,6 +22,7 @@ class Outcome(NamedTuple):
 def cli(capsys):
     def run(*arguments):
         capsys.readouterr()
-        return Outcome(main(list(map(str, arguments))), *capsys.readouterr())
+        with patch.dict(os.environ):
+            return Outcome(main(list(map(str, arguments))), *capsys.readouterr())
 
     return run

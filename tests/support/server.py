@@ -42,6 +42,7 @@ def serve(model, *flags, python=sys.executable):
         port = probe.getsockname()[1]
     environment = os.environ | {
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "INFO",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",

@@ -10,6 +10,7 @@ from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, dtype_name
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter reports the overflow
 @pytest.mark.parametrize("far", [-500.0, -60.0, 30.0, 60.0, 500.0])
 @pytest.mark.parametrize("where", [slice(0, 640), slice(300, 301), slice(640, None)], ids=str)
 def test_scores_far_from_those_on_the_diagonal(device, far, where):
