@@ -7,6 +7,7 @@ process, so it gets a run of its own.
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,8 @@ os.environ.update(
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        import triton  # noqa: F401 (it reads the variable once, and some tests unset it)
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -20,9 +20,17 @@ def windowed_model_with_sinks(folder):
     return tiny_models.save(transformers.GraniteSWAForCausalLM, config, folder)
 
 
+def as_under_vllm_ascend(impl, cache):
+    """A block of keys, then its values: the layout that torch-npu's cache write takes."""
+    blocks, heads, block_size, _ = cache.shape
+    return cache.transpose(1, 2).view(blocks, 2, block_size, heads, -1).unbind(1)
+
+
 @pytest.fixture
 def error_with(engine_kernel, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")  # fall back to torch: the interpreter is slow
+    if engine_kernel == "ascend":
+        monkeypatch.setattr("vllm_attn_plugin.engine.impl.PluginImpl.split_cache", as_under_vllm_ascend)
 
     def run(fault, strict=False):
         reference = windowed_model_with_sinks(tmp_path)

@@ -22,11 +22,8 @@ from vllm_attn_plugin.visibility.features import Feature
 
 
 def attach() -> None:
-    if os.environ.get("VLLM_ATTENTION_BACKEND"):
-        logger.warning_once(
-            "vLLM no longer reads VLLM_ATTENTION_BACKEND. Use --attention-backend or %s instead.",
-            settings.BACKEND_VARIABLE,
-        )
+    if os.environ.get(settings.RETIRED_VARIABLE):
+        logger.warning_once(settings.RETIRED_VARIABLE_ADVICE)
     wrap(VllmConfig, "try_verify_and_update_config", _configure)
     wrap(type(current_platform), "get_attn_backend_cls", _backend_path, ["attn_selector_config"])
     current_host().attach()

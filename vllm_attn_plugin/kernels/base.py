@@ -68,5 +68,4 @@ class Kernel(ABC):
 
         Caches are `[blocks, block_size, kv_heads, head_size]`, and may be strided or fp8.
         """
-        write_cache(key, key_cache, slots, scoring.k_scale)
-        write_cache(value, value_cache, slots, scoring.v_scale)
+        write_cache(slots, (key, key_cache, scoring.k_scale), (value, value_cache, scoring.v_scale))

@@ -15,17 +15,21 @@ def quantise(rows: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tens
     return (rows.float() / scale).clamp(-limit, limit).to(dtype)
 
 
-def write_cache(rows: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, scale: float) -> None:
-    """Store `rows[i]` in slot `slots[i]`, unless that is negative."""
+def write_cache(slots: torch.Tensor, *writes: tuple[torch.Tensor, torch.Tensor, float]) -> None:
+    """For each `(rows, cache, scale)`, store `rows[i]` in slot `slots[i]`, unless that is negative."""
     if len(slots) == 0:
         return
-    # Filtering out the padding would wait for the device, so padding repeats a real row's write.
-    source = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
-    slots = slots[source]
-    real, slots = (slots >= 0)[:, None, None], slots.clamp(min=0)
-    place = (slots // cache.shape[1], slots % cache.shape[1])
-    rows, cache = _indexable(quantise(rows[source], cache.dtype, scale)), _indexable(cache)
-    cache[place] = torch.where(real, rows, cache[place])
+    source: slice | torch.Tensor = slice(None)
+    real = None
+    if not slots.is_cpu or slots.min() < 0:
+        # Filtering out the padding would wait for the device, so padding repeats a real row's write.
+        source = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
+        real, slots = (slots[source] >= 0)[:, None, None], slots[source].clamp(min=0)
+    block_size = writes[0][1].shape[1]
+    place = (slots // block_size, slots % block_size)
+    for rows, cache, scale in writes:
+        rows, cache = _indexable(quantise(rows[source], cache.dtype, scale)), _indexable(cache)
+        cache[place] = rows if real is None else torch.where(real, rows, cache[place])
 
 
 def read_cache(cache: torch.Tensor, blocks: torch.Tensor, offsets: torch.Tensor | int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from vllm_attn_plugin.cli.output import one_line
 from vllm_attn_plugin.kernels.base import Kernel
 
 # Contenders take turns, in a changing order, so that a card's changing clock favours none.
-ROUNDS = 7
+ROUNDS, SLOW_ROUNDS, SLOW_SECONDS = 7, 3, 10
 ROUND_MS = 25
 # Between two bfloat16 results, each of which may be off by half of this.
 TOLERANCE = 0.04
@@ -59,8 +59,11 @@ def measure(workload: Workload, kernel: Kernel, device: torch.device, peer_secon
             row.agrees = bool(((theirs - answer).abs() <= TOLERANCE).all())
 
     timer = _host_ms if workload.host_time else _device_ms
-    orders = (Random(seed).sample(list(calls), len(calls)) for seed in range(ROUNDS))
-    rounds = [{name: timer(calls[name], device) for name in order} for order in orders]
+    rounds: list[dict[str, float]] = []
+    slow_from = time.monotonic() + SLOW_SECONDS
+    while len(rounds) < (ROUNDS if time.monotonic() < slow_from else SLOW_ROUNDS):
+        order = Random(len(rounds)).sample(list(calls), len(calls))
+        rounds.append({name: timer(calls[name], device) for name in order})
     times = {name: median(each[name] for each in rounds) for name in calls}
     result.ms = times["ours"]
     for row in result.peers:

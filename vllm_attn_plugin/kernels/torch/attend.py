@@ -21,6 +21,8 @@ def attend(
         out.zero_()
     if key.dim() == 3:  # packed keys are pages of one key
         key, value = key[:, None], value[:, None]
+    for prompt in tiles.prompts:
+        prompt.attend(query, key, value, out, scoring)
     fits_sdpa = scoring.softcap is None and scoring.sinks is None and scoring.alibi_slopes is None
     for stack in tiles.stacks:
         keys, rows = stack.keys(), stack.rows.flatten()

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.torch.prompts import Prompt, are_long_prompts
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import Batch, Bools, Ints, ranges
 from vllm_attn_plugin.visibility.intervals import Intervals, to_intervals
 
 MIN_TILE_ROWS, MAX_TILE_ROWS = 32, 256
@@ -88,12 +89,14 @@ class Stack:
 @dataclass(frozen=True)
 class Tiles:
     stacks: list[Stack]
+    prompts: list[Prompt]  # sequences that need no tiles
     has_blind_rows: bool  # rows that see no key are in no tile
 
 
 def to_tiles(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Tiles:
-    seen = to_intervals(batch)
-    first, row_counts = _cut_rows(batch, seen, layer)
+    seen, untiled = to_intervals(batch), are_long_prompts(batch, layer)
+    sighted = (seen.hi > 0) | (seen.prefix_end > 0)
+    first, row_counts = _cut_rows(batch, seen, sighted & ~untiled[seen.sequence], layer)
     last = first + row_counts - 1
     prefix_end = seen.prefix_end[last]
     skipped = np.maximum(seen.lo[first] - prefix_end, 0)
@@ -108,13 +111,13 @@ def to_tiles(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Ti
         budget -= stack.rows.numel() * stack.num_keys
         if budget >= 0:
             stack.keep_keys()
-    return Tiles(stacks, has_blind_rows=row_counts.sum() < batch.num_rows)
+    prompts = [Prompt(batch, sequence, layer, block_table) for sequence in np.flatnonzero(untiled)]
+    return Tiles(stacks, prompts, has_blind_rows=not sighted.all())
 
 
-def _cut_rows(batch: Batch, seen: Intervals, layer: Layer) -> tuple[Ints, Ints]:
-    """Each tile's first row and its number of rows. Blind rows lead their sequence, and are left out."""
-    sighted = (seen.hi > 0) | (seen.prefix_end > 0)
-    row_counts = np.bincount(seen.sequence[sighted], minlength=len(batch))
+def _cut_rows(batch: Batch, seen: Intervals, wanted: Bools, layer: Layer) -> tuple[Ints, Ints]:
+    """Each tile's first row and its number of rows. The `wanted` rows of a sequence are its last."""
+    row_counts = np.bincount(seen.sequence[wanted], minlength=len(batch))
     widest = np.zeros(len(batch), np.int64)
     np.maximum.at(widest, seen.sequence, seen.hi - seen.lo + seen.prefix_end)
     affordable = TILE_BUDGET // (layer.num_heads * np.maximum(widest, 1))

@@ -56,7 +56,7 @@ def _convolve(convolution: Any, tokens: Tensor, tail: Tensor) -> Tensor:
     weight = convolution.weight.flatten(1).float()
     history = torch.cat([tail.float(), tokens.T.float()], 1)
     tail.copy_(history[:, -tail.shape[1] :])
-    out = sum(weight[:, tap, None] * history[:, tap : tap + len(tokens)] for tap in range(weight.shape[1])).T
+    out = (history.unfold(1, weight.shape[1], 1)[:, : len(tokens)] * weight[:, None]).sum(-1).T
     return functional.silu(out if convolution.bias is None else out + convolution.bias)
 
 

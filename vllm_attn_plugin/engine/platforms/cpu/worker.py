@@ -9,7 +9,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_attn_plugin.engine.platforms.cpu import gated_delta_net, runner_ops, sampler_ops
+from vllm_attn_plugin.engine.platforms.cpu import gated_delta_net, linear, runner_ops, sampler_ops
 from vllm_attn_plugin.patches.wrapping import replace
 
 # Unless `--kv-cache-memory-bytes` says otherwise, the cache takes at most this much, and at most
@@ -24,6 +24,7 @@ class CpuWorker(Worker):
         from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
         gated_delta_net.install()
+        linear.install()
         for operator in (*runner_ops.OPERATORS, *sampler_ops.OPERATORS):
             replace(_cpu_ops, operator)
         torch.accelerator.get_memory_info = _memory_info  # Gemma 4 sizes its image batches by it

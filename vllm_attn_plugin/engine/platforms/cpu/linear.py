@@ -1,0 +1,21 @@
+"""float32 linear layers through oneDNN. torch would use MKL, which is slower on the few rows of a decode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers import utils
+
+from vllm_attn_plugin.patches.wrapping import wrap
+
+
+def install() -> None:
+    if torch.backends.mkldnn.is_available():
+        wrap(utils, "default_unquantized_gemm", _gemm, ["x", "weight", "bias"])
+
+
+def _gemm(stock: Callable[..., Tensor], layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype != torch.float32 or x.dim() < 2 or x.numel() == 0:
+        return stock(layer, x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
