@@ -32,20 +32,32 @@ def write_cache(slots: torch.Tensor, *writes: tuple[torch.Tensor, torch.Tensor, 
         cache[place] = rows if real is None else torch.where(real, rows, cache[place])
 
 
-def read_cache(cache: torch.Tensor, blocks: torch.Tensor, offsets: torch.Tensor | int) -> torch.Tensor:
+class CacheReader:
     """`cache[blocks, offsets]` for int64 indices `[..., keys]`, as `[..., kv_heads, keys, head_size]`.
 
     It selects whole rows from a flat view of the cache. That is several times faster than general
     indexing, and gives no device a reason to make a strided cache contiguous first.
     """
-    heads, head_size = cache.shape[2:]
-    unit = gcd(head_size, *cache.stride()[:3])
-    steps = [stride // unit for stride in cache.stride()[:3]]
-    count = 1 + sum((size - 1) * step for size, step in zip(cache.shape, steps, strict=False))
-    flat = _indexable(cache).as_strided((count, head_size), (unit, cache.stride(3)))
-    head_rows = torch.arange(heads, device=cache.device)[:, None] * steps[2]
-    index = (blocks * steps[0] + offsets * steps[1]).unsqueeze(-2) + head_rows
-    return flat.index_select(0, index.flatten()).view(*index.shape, head_size).view(cache.dtype)
+
+    def __init__(self, blocks: torch.Tensor, offsets: torch.Tensor | int) -> None:
+        self._blocks, self._offsets = blocks, offsets
+        self._known: dict[tuple, tuple[torch.Tensor, int, int]] = {}  # most layers' caches are laid out alike
+
+    def __call__(self, cache: torch.Tensor) -> torch.Tensor:
+        if (layout := (cache.shape, cache.stride())) not in self._known:
+            self._known[layout] = self._rows(cache)
+        (index, count, unit), head_size = self._known[layout], cache.shape[3]
+        flat = _indexable(cache).as_strided((count, head_size), (unit, cache.stride(3)))
+        return flat.index_select(0, index.flatten()).view(*index.shape, head_size).view(cache.dtype)
+
+    def _rows(self, cache: torch.Tensor) -> tuple[torch.Tensor, int, int]:
+        """The rows to read, then the flat view's number of rows and its stride."""
+        heads, head_size = cache.shape[2:]
+        unit = gcd(head_size, *cache.stride()[:3])
+        steps = [stride // unit for stride in cache.stride()[:3]]
+        count = 1 + sum((size - 1) * step for size, step in zip(cache.shape, steps, strict=False))
+        head_rows = torch.arange(heads, device=cache.device)[:, None] * steps[2]
+        return (self._blocks * steps[0] + self._offsets * steps[1]).unsqueeze(-2) + head_rows, count, unit
 
 
 def _indexable(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.base import Run
-from vllm_attn_plugin.kernels.cache import read_cache
+from vllm_attn_plugin.kernels.cache import CacheReader
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges, starts_of
@@ -39,19 +39,19 @@ class PackedKeys:
         self.starts[order] = starts_of(lengths)[:-1]
 
         self._count = int(lengths.sum())
-        self._place: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._read: CacheReader | None = None
         self._rows: torch.Tensor | None = None
         if block_table is not None and layer.block_size is not None:
             columns, offsets = np.divmod(ranges(first[order], lengths), layer.block_size)
             index = np.stack([np.repeat(order, lengths), columns, offsets])[..., None]
             on_device = to_device(index, layer.device, torch.int64)
-            self._place = (block_table[on_device[0], on_device[1]].long(), on_device[2])
+            self._read = CacheReader(block_table[on_device[0], on_device[1]].long(), on_device[2])
         elif (self.starts != batch.key_starts[:-1])[self.lengths > 0].any():
             self._rows = to_device(ranges(batch.key_starts[order], lengths), layer.device, torch.int64)
 
     def pack(self, source: torch.Tensor) -> torch.Tensor:
-        if self._place is not None:
-            return read_cache(source, *self._place).squeeze(2)
+        if self._read is not None:
+            return self._read(source).squeeze(2)
         if self._rows is not None:
             return source.index_select(0, self._rows)
         return source[: self._count].contiguous()

@@ -3,7 +3,6 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vllm_attn_plugin.kernels.cache import read_cache
 from vllm_attn_plugin.kernels.layer import Scoring
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack, Tiles
@@ -27,7 +26,7 @@ def attend(
     for stack in tiles.stacks:
         keys, rows = stack.keys(), stack.rows.flatten()
         q = query.index_select(0, rows).unflatten(0, stack.rows.shape).transpose(1, 2)
-        k, v = (read_cache(cache, keys.blocks, keys.offsets).to(q.dtype) for cache in (key, value))
+        k, v = (keys.read(cache).to(q.dtype) for cache in (key, value))
         result = _sdpa(q, k, v, keys, scoring) if fits_sdpa else _explicit(q, k, v, stack, keys, scoring)
         if scoring.v_scale != 1:
             result = result * scoring.v_scale

@@ -7,7 +7,7 @@ rest of its span. Their log-sum-exps say how to weigh them.
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.cache import read_cache
+from vllm_attn_plugin.kernels.cache import CacheReader
 from vllm_attn_plugin.kernels.layer import Layer, Scoring
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.visibility.batch import Batch, Bools
@@ -30,17 +30,20 @@ class Prompt:
         spans = batch.spans[batch.spans[:, 0] == sequence, 1:].clip(min=cached) - cached
         self._spans = [(start, end) for start, end in spans.tolist() if end - start > 1]
         positions = torch.arange(batch.key_lens[sequence], device=layer.device)
-        self._place: tuple[torch.Tensor, torch.Tensor | int] = (int(batch.key_starts[sequence]) + positions, 0)
-        if block_table is not None and (size := layer.block_size) is not None:
-            self._place = (block_table[sequence, positions // size].long(), positions % size)
+        if block_table is None or (size := layer.block_size) is None:
+            self._read = CacheReader(int(batch.key_starts[sequence]) + positions, 0)
+        else:
+            self._read = CacheReader(block_table[sequence, positions // size].long(), positions % size)
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
     ) -> None:
         """`key` and `value` are pages. Inside, tensors are `[group, kv_heads, tokens, head_size]`."""
-        q, result = (each[self._rows].unflatten(1, (key.shape[2], -1)).transpose(0, 2) for each in (query, out))
+        q, result = (
+            each[self._rows].unflatten(1, (key.shape[2], -1)).transpose(0, 2) for each in (query, out)
+        )
         q, scale = with_positive_scale(q.contiguous(), scoring.scale * scoring.k_scale)
-        keys = [read_cache(cache, *self._place).to(q.dtype) for cache in (key, value)]
+        keys = [self._read(cache).to(q.dtype) for cache in (key, value)]
 
         def part(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> list[torch.Tensor]:
             k, v = (each.expand(len(q), -1, -1, -1) for each in (k, v))

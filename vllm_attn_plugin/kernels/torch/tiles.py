@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_attn_plugin.kernels.cache import CacheReader
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.torch.prompts import Prompt, are_long_prompts
 from vllm_attn_plugin.kernels.transfer import to_device
@@ -20,7 +21,7 @@ TILE_BUDGET, STACK_BUDGET = 2**26, 2**21
 CALL_COST = 2**22
 # Fetching a key costs about as much as scoring it against this many rows.
 FETCH_ROWS = 8
-# Masks are kept from layer to layer up to this many elements, and beyond that are rebuilt.
+# Masks and indices are kept from layer to layer up to this many elements, and beyond that are rebuilt.
 KEPT_MASK_BUDGET = 2**22
 
 
@@ -28,8 +29,7 @@ class Keys(NamedTuple):
     """The keys of a stack. A short tile repeats its last key, so no unseen slot is ever read."""
 
     positions: torch.Tensor  # [tiles, keys]
-    blocks: torch.Tensor
-    offsets: torch.Tensor | int
+    read: CacheReader
     mask: torch.Tensor | None  # [tiles, rows, keys], 0 or -inf; None if every row sees every key
 
 
@@ -71,9 +71,9 @@ class Stack:
         real = torch.minimum(column, count - 1)
         positions = torch.where(real < prefix_end, real, real + skipped)
         if self._block_table is None or (block_size := self._layer.block_size) is None:
-            return Keys(positions, key_start + positions, 0, self._mask(column))
+            return Keys(positions, CacheReader(key_start + positions, 0), self._mask(column))
         blocks = self._block_table[sequence, positions // block_size].long()
-        return Keys(positions, blocks, positions % block_size, self._mask(column))
+        return Keys(positions, CacheReader(blocks, positions % block_size), self._mask(column))
 
     def _mask(self, column: torch.Tensor) -> torch.Tensor | None:
         if not self._edges:
@@ -108,7 +108,7 @@ def to_tiles(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Ti
     ]
     budget = KEPT_MASK_BUDGET
     for stack in reversed(stacks):
-        budget -= stack.rows.numel() * stack.num_keys
+        budget -= (stack.rows.numel() + len(stack.rows) * layer.num_kv_heads) * stack.num_keys
         if budget >= 0:
             stack.keep_keys()
     prompts = [Prompt(batch, sequence, layer, block_table) for sequence in np.flatnonzero(untiled)]

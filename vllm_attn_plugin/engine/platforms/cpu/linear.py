@@ -9,13 +9,21 @@ from vllm.model_executor.layers import utils
 
 from vllm_attn_plugin.patches.wrapping import wrap
 
+# oneDNN repacks its second operand on every call. Up to this many rows, that had better be the input.
+FEW_ROWS = 16
+
 
 def install() -> None:
     if torch.backends.mkldnn.is_available():
         wrap(utils, "default_unquantized_gemm", _gemm, ["x", "weight", "bias"])
 
 
-def _gemm(stock: Callable[..., Tensor], layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _gemm(
+    stock: Callable[..., Tensor], layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if x.dtype != torch.float32 or x.dim() < 2 or x.numel() == 0:
         return stock(layer, x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise
+    if x.dim() == 2 and len(x) <= FEW_ROWS and bias is None:
+        return product(weight, x, None, "none", [], "").T.contiguous()
+    return product(x, weight, bias, "none", [], "")
