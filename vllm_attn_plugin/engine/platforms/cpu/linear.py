@@ -10,7 +10,7 @@ from vllm.model_executor.layers import utils
 from vllm_attn_plugin.patches.wrapping import wrap
 
 # oneDNN repacks its second operand on every call. Up to this many rows, that had better be the input.
-FEW_ROWS = 16
+FEW_ROWS = 24
 
 
 def install() -> None:
