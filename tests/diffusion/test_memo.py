@@ -87,8 +87,9 @@ def test_sees_writes_through_numpy(read, owner):
 
 def test_a_new_tensor_at_a_freed_address_is_read(read):
     addresses = []
-    for count in range(200):
-        tensor = torch.full((64,), count)
+    for count in range(20):
+        # So large that the system maps it anew, at the address that it has just taken back.
+        tensor = torch.empty(2**24, dtype=torch.int64)[:64].fill_(count)
         addresses.append(tensor.data_ptr())
         assert read(tensor) == 64 * count
         del tensor

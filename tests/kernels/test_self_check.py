@@ -16,6 +16,12 @@ from vllm_attn_plugin.visibility.features import Feature
 OF_SCORES = {Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI, Feature.FP8}
 
 
+@pytest.fixture(autouse=True)
+def quick_cache_writes(device, monkeypatch):
+    if device.type == "cpu":  # the interpreter runs a program for each token
+        monkeypatch.setattr(type(get_kernel("triton")), "write_cache", Kernel.write_cache)
+
+
 def layer_with(names, device, paged=True):
     features = frozenset(Feature[name] for name in names.split())
     kv_dtype = torch.float8_e5m2 if Feature.FP8 in features else torch.float16
@@ -82,7 +88,6 @@ def break_kernel(monkeypatch, name, change):
     kernel = get_kernel(name)
     lower = get_kernel("torch").lower
     monkeypatch.setattr(type(kernel), "lower", lambda _, batch, *others: lower(change(batch), *others))
-    monkeypatch.setattr(type(kernel), "write_cache", Kernel.write_cache)  # the interpreter is slow
     return kernel
 
 
