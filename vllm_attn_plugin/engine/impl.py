@@ -79,8 +79,9 @@ class PluginImpl(AttentionImpl[Step]):
             block_size if self._cached else None,
             self.scoring(None).features(self._kv_dtype),
         )
+        non_causal = bool(config and config.attention_config.use_non_causal)  # as DFlash's decoder layers do
         # Routing the most that any step can ask brings a fallback's warning, or its error, before serving.
-        self.features = self.layer.features | self._rule_features(diffusion)
+        self.features = self.layer.features | self._rule_features(diffusion, non_causal)
         self._route()
 
     def _route(self) -> None:
@@ -122,10 +123,10 @@ class PluginImpl(AttentionImpl[Step]):
         if refused:
             raise _refusal(refused)
 
-    def _rule_features(self, diffusion: bool) -> Features:
+    def _rule_features(self, diffusion: bool, non_causal: bool) -> Features:
         used = {
             Feature.CAUSAL: self.rule.decoder,
-            Feature.BIDIRECTIONAL: diffusion or not self.rule.decoder,
+            Feature.BIDIRECTIONAL: diffusion or non_causal or not self.rule.decoder,
             Feature.DEVICE_FLAGS: diffusion,
             Feature.WINDOW: self.rule.window is not None,
             Feature.SPANS: self.expects_spans,
@@ -134,8 +135,9 @@ class PluginImpl(AttentionImpl[Step]):
         return frozenset(feature for feature, is_used in used.items() if is_used)
 
     def scoring(self, layer: Any) -> Scoring:
-        quantised = layer is not None and self._kv_dtype in FP8_DTYPES
-        scales = (layer._k_scale_float, layer._v_scale_float) if quantised else (1.0, 1.0)
+        scales: tuple = ()
+        if layer is not None and self._kv_dtype in FP8_DTYPES:
+            scales = (layer._k_scale_float, layer._v_scale_float, (layer._k_scale, layer._v_scale))
         return Scoring(self.scale, self.logits_soft_cap, self.sinks, self.alibi_slopes, *scales)
 
     def split_cache(self, kv_cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:

@@ -18,6 +18,8 @@ class Scoring:
     alibi_slopes: torch.Tensor | None = None  # likewise
     k_scale: float = 1.0  # multiplies fp8 keys
     v_scale: float = 1.0
+    # The same two as float32 scalars on the device. A captured graph follows these when weights reload.
+    live_scales: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def features(self, kv_dtype: torch.dtype) -> Features:
         used = {

@@ -31,7 +31,7 @@ class Live:
     prefix: torch.Tensor | None = None  # int32 [sequences]; has no host copy
     # Under speculative decoding the host's key lengths are only upper bounds.
     host_key_lens_exact: bool = True
-    # The longest key length that a replay may bring. A hint for speed alone.
+    # The engine's own bound on the key lengths, which covers a graph's replays.
     most_keys: int = 0
 
 

@@ -11,6 +11,7 @@ from vllm_attn_plugin.engine.step import LayerRule, Step
 from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, mismatch
 from vllm_attn_plugin.kernels.layer import Layer, Scoring
 from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.triton.cache_write import write_cache
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 SEQUENCES, BLOCK, BLOCKS, HEAD_SIZE = 4, 16, 80, 64
@@ -79,6 +80,28 @@ def test_a_replay_sees_new_lengths_tables_flags_and_padding(device, rows, window
         packed = (tensor.flatten(0, 1)[torch.cat(places)] for tensor in (key, value))
         assert mismatch(out[:real], reference_attention(query[:real], *packed, batch).cpu()) is None
         assert out[real:].isfinite().all()
+
+
+def test_a_replay_sees_new_fp8_scales(device):
+    inputs = Inputs.of(Case("", (Visibility(1, 40),), fp8=torch.float8_e5m2), torch.float16, device)
+    scales, out = torch.ones(2, device=device), torch.empty_like(inputs.query)
+    scoring = replace(inputs.scoring, k_scale=1.0, v_scale=1.0, live_scales=tuple(scales))
+    rows, stored = torch.full((1, 2, 64), 3.0).to(inputs.query), torch.zeros(2, 1, 1, 2, 64).to(inputs.key)
+    step, slot = Step.of(common_metadata(inputs.case.batch, 128, device)), torch.tensor([0], device=device)
+    step.block_table = inputs.block_table
+
+    def layer():
+        write_cache(rows, rows, *stored, slot, scoring)
+        kernel, shape = get_kernel("triton"), Layer.of(inputs.query, inputs.key, scoring)
+        step.plan(LayerRule(True), shape, kernel, True)[0].run(
+            inputs.query, inputs.key, inputs.value, out, scoring
+        )
+
+    replay = captured(layer, device)
+    scales.copy_(torch.tensor([inputs.scoring.k_scale, inputs.scoring.v_scale]))
+    replay()
+    assert mismatch(out, inputs.reference()) is None
+    assert stored.float()[:, 0, 0, 0, 0].tolist() == [3 / inputs.scoring.k_scale, 3 / inputs.scoring.v_scale]
 
 
 SHAPES = [

@@ -109,3 +109,11 @@ def test_one_launch_where_the_wrapper_has_dynamic_causal(launches, flags, window
     inputs = mixed_step(256, window)
     assert mismatch(run_step(live_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
     assert launches == [(causal, edges, torch.int32)]
+
+
+def test_a_drafters_keys_may_outrun_the_hosts_lengths():
+    inputs = step(512, None, (3, 65, False), (2, 21, False))
+    batch = live_batch(inputs.case.batch)
+    live = replace(batch.live, host_key_lens_exact=False, most_keys=65)
+    stale = replace(batch, key_lens=batch.key_lens - 1, live=live)
+    assert mismatch(run_step(stale, inputs), inputs.reference()) is None

@@ -17,10 +17,12 @@ class TritonKernel(Kernel):
 
     def unavailable(self, device: torch.device) -> str | None:
         try:
-            from triton import knobs
+            import triton
         except Exception as error:
-            return f"importing Triton 3.4 or later failed with {type(error).__name__}: {error}"
-        if device.type in self.default_on or (device.type == "cpu" and knobs.runtime.interpret):
+            return f"importing Triton failed with {type(error).__name__}: {error}"
+        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+            return f"it needs Triton 3.6 or later, not {triton.__version__}"
+        if device.type in self.default_on or (device.type == "cpu" and triton.knobs.runtime.interpret):
             return None
         return f"it needs a GPU, or TRITON_INTERPRET=1 on the CPU, and the device is {device.type}"
 

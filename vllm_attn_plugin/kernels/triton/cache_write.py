@@ -22,6 +22,7 @@ def write_cache(
         slots, slots.stride(0),
         key, *key.stride(), key_cache, *key_cache.stride(), scoring.k_scale,
         value, *value.stride(), value_cache, *value_cache.stride(), scoring.v_scale,
+        *(scoring.live_scales or (None, None)),
         LIMIT=torch.finfo(key_cache.dtype).max if key_cache.dtype in FP8_DTYPES else None,
         PAGE=page, HEADS=heads, DIM=dim, ELEMENTS=ELEMENTS_PER_PROGRAM,
     )  # fmt: skip
@@ -40,12 +41,15 @@ def _write_token(
     slots, slot_stride,
     key, k_token, k_head, k_dim, key_cache, kc_page, kc_key, kc_head, kc_dim, k_scale,
     value, v_token, v_head, v_dim, value_cache, vc_page, vc_key, vc_head, vc_dim, v_scale,
+    live_k_scale, live_v_scale,
     LIMIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ELEMENTS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if slot < 0:
         return
+    if live_k_scale is not None:
+        k_scale, v_scale = tl.load(live_k_scale), tl.load(live_v_scale)
     elements = tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     heads, dims, present = (elements // DIM).to(tl.int64), elements % DIM, elements < HEADS * DIM
     page, offset = slot // PAGE, slot % PAGE

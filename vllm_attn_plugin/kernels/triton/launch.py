@@ -119,17 +119,18 @@ class Launcher:
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
     ) -> None:
-        layer, grids, scale = self._layer, self._grids, scoring.scale * scoring.k_scale
+        layer, grids = self._layer, self._grids
         k_page, k_stride, k_head, k_dim = key.stride() if layer.paged else (0, *key.stride())
         v_page, v_stride, v_head, v_dim = value.stride() if layer.paged else (0, *value.stride())
-        variant = ((k_stride, k_dim, v_stride, v_dim), self._has_prefix, scale > 0)
-        signature = (layer, variant, None if scoring.sinks is None else scoring.sinks.dtype)
+        variant = ((k_stride, k_dim, v_stride, v_dim), self._has_prefix, scoring.scale > 0)
+        signature = (layer, variant, getattr(scoring.sinks, "dtype", None), scoring.live_scales is None)
         if signature not in _compiled:
             # Empty launches compile every program now, so that no later batch stalls for one.
             grids = [(Grid(tile, items=0, splits=2), self._starts) for tile in tiles_for(layer)] + grids
             _compiled.add(signature)
         inputs = (query, *query.stride(), key, k_page, k_head, value, v_page, v_head, *self._rule)
-        numbers = (scale, scoring.v_scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes)
+        numbers = (scoring.scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes)
+        kv_scales = (scoring.k_scale, scoring.v_scale, *(scoring.live_scales or (None, None)))
         for grid, work in grids:
             tile, units = grid.tile, grid.items * layer.num_kv_heads
             constants = _constants(layer, tile, *variant)
@@ -147,7 +148,7 @@ class Launcher:
                 grid.splits,
             )
             attend_tile[(units * grid.splits,)](
-                *placement, *inputs, *numbers, constants, **tile.launch_options()
+                *placement, *inputs, *numbers, *kv_scales, constants, **tile.launch_options()
             )
             if grid.splits > 1:
                 merge_splits[(units, tile.rows)](*placement, constants, MAX_SPLITS)

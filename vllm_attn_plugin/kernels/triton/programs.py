@@ -23,7 +23,7 @@ def attend_tile(
     out, out_token, out_head, out_dim, out_rows, query_starts, work, uniform_query_len, partials, splits,
     query, q_token, q_head, q_dim, key, k_page, k_head, value, v_page, v_head,
     keys, table, table_row, causal, causals, window, windows, prefix, prefixes, spans, span_rows,
-    scale, v_scale, softcap, sinks, alibi_slopes, C: tl.constexpr,
+    scale, softcap, sinks, alibi_slopes, k_scale, v_scale, live_k_scale, live_v_scale, C: tl.constexpr,
 ):  # fmt: skip
     """`keys` holds key lengths, or for packed keys (`C.page` 0) their starts.
 
@@ -57,7 +57,9 @@ def attend_tile(
     tokens, heads, in_query, offsets = _rows(tile, kv_head, start, query_len, q_token, q_head, q_dim, C)
     q = tl.load(query + offsets, mask=in_query, other=0.0)
     slopes = tl.load(alibi_slopes + heads).to(tl.float32) if C.alibi else 0.0
-    scoring = (scale, softcap, slopes, past + tokens)
+    if live_k_scale is not None:
+        k_scale, v_scale = tl.load(live_k_scale), tl.load(live_v_scale)
+    scoring = (scale * k_scale, softcap, slopes, past + tokens)
 
     # Bounds never decrease, so the tile's first and last tokens bound all its rows.
     _, any_lo, all_hi = _bounds(tile * C.rows // C.group, rule)

@@ -47,9 +47,9 @@ class LiveRun:
         self._table = block_table[:count]
         # Only a uniform batch is ever captured, and its replays may be longer, or end in padding.
         self._may_replay = bool((self._query_lens == self._query_lens[0]).all())
-        self._most_keys = (
-            block_table.shape[1] * layer.block_size if self._may_replay else int(batch.key_lens.max())
-        )
+        self._most_keys = block_table.shape[1] * layer.block_size
+        if not self._may_replay:  # a drafter's keys can outrun the host's lengths
+            self._most_keys = min(self._most_keys, max(int(batch.key_lens.max()), live.most_keys))
         self._most_blocks = -(-self._most_keys // layer.block_size)
 
         reach = None if batch.window[0] == UNBOUNDED else int(batch.window[0]) - 1

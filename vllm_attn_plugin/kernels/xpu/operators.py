@@ -164,7 +164,7 @@ def write_cache(
 
 def _scales(scoring: Scoring, device: torch.device) -> tuple[torch.Tensor, ...]:
     # Filled on the device, because a graph cannot capture a copy from the host.
-    return tuple(
+    return scoring.live_scales or tuple(
         torch.full((), scale, dtype=torch.float32, device=device)
         for scale in (scoring.k_scale, scoring.v_scale)
     )
