@@ -41,6 +41,16 @@ def test_the_error_that_start_up_would_give(explain):
     assert out.splitlines()[1].startswith("--attention-backend FLASH_ATTN needs kernels")
 
 
+@pytest.mark.parametrize(
+    ("field", "named"),
+    [({"sliding_window": -1}, "window must be"), ({"num_key_value_heads": 3}, "do not divide")],
+)
+def test_a_config_that_makes_no_sense(explain, field, named):
+    outcome = explain(checkpoints.MISTRAL | field, "--json")
+    assert outcome.code == 1
+    assert named in outcome.data["error"]
+
+
 @pytest.mark.only_on("ascend", "xpu")
 def test_a_fallback_and_its_cause(explain, kernel, monkeypatch):
     monkeypatch.setenv(settings.BACKEND_VARIABLE, kernel)

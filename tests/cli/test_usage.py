@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from vllm_attn_plugin import settings
@@ -21,6 +24,10 @@ from vllm_attn_plugin import settings
         ("explain /no/such/folder", "/no/such/folder"),
         ("explain tests", "No model config"),
         ("explain any --dtyp3 half", "--dtyp3"),
+        ("explain tests --attention-backend PLUGIN_TROCH", "PLUGIN_TROCH"),
+        ("explain tests --config nope.yaml", "nope.yaml"),
+        ("explain --dtype half tests", "must come before"),
+        ("verify --device meta", "'meta'"),
         ("bench one-imag", "'one-imag'"),
     ],
 )
@@ -46,3 +53,10 @@ def test_version_and_help(cli, capsys, flag, start):
     with pytest.raises(SystemExit, match="0"):
         cli(flag)
     assert capsys.readouterr().out.startswith(start)
+
+
+def test_a_closed_pipe_ends_quietly():
+    command = [sys.executable, "-m", "vllm_attn_plugin.cli", "bench", "--list"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

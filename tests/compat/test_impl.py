@@ -68,6 +68,7 @@ def test_layers_of_one_kind_share_a_steps_plan(configure, monkeypatch):
     [
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"sinks": torch.zeros(HEADS + 1)}, "sinks of shape"),
+        ({"per_layer_sliding_window": -1}, "window of -1"),
         ({"use_alibi_sqrt": True}, "use_alibi_sqrt"),
         ({"head_size_v": HEAD_SIZE // 2}, "value head size of 32"),
         ({"attn_type": "encoder_decoder", "per_layer_sliding_window": 4}, "window on cross attention"),

@@ -1,5 +1,6 @@
 """What `attention()` accepts, and how it refuses the rest."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -42,6 +43,9 @@ def table(*rows, dtype=torch.int32):
         ("block_table names block -1", table([-1, 0])),
         ("scale", {"scale": float("nan")}),
         ("softcap", {"softcap": 0}),
+        ("softcap", {"softcap": 1e39}),
+        ("scale", {"scale": 1e-50}),
+        ("strict", {"strict": torch.ones(2)}),
         ("sinks", {"sinks": torch.zeros(2)}),
         ("alibi_slopes", {"alibi_slopes": "steep"}),
         ("k_scale", {"k_scale": 2.0}),
@@ -52,6 +56,17 @@ def table(*rows, dtype=torch.int32):
 def test_a_bad_argument_is_named(named, changes):
     with pytest.raises(ValueError, match=f"^{named}"):
         attention(**GOOD | changes)
+
+
+def test_autocast_changes_nothing():
+    tensors, batch = (
+        3 * torch.randn(3, 40, 2, 64, generator=torch.Generator().manual_seed(0)),
+        [Visibility(40, 40)],
+    )
+    options = {"softcap": 50, "sinks": np.arange(2.0)[::-1]}
+    with torch.autocast("cpu"):
+        out = attention(*tensors, batch, **options)
+    assert torch.equal(out, attention(*tensors, batch, **options))
 
 
 def test_an_empty_batch_gives_an_empty_result():

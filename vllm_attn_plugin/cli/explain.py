@@ -21,16 +21,21 @@ TOKENS, WINDOW, IMAGE, PROMPT = 12, 4, (3, 9), 3
 
 
 def run(arguments: Namespace) -> Report:
+    data = {"model": arguments.model}
     try:
         engine = engine_arguments(arguments.model, arguments.engine_flags)
         engine.skip_tokenizer_init = True
         config = engine.create_engine_config()
+        kinds = _kinds(config)
     except (ValueError, RuntimeError, AssertionError) as error:
         message = _start_up_error(error)
-        return Report(
-            {"model": arguments.model, "error": message}, f"Start-up would fail.\n{message}", ok=False
-        )
+        return Report(data | {"error": message}, f"Start-up would fail.\n{message}", ok=False)
+    data |= {"architecture": config.model_config.architecture, "layers": kinds}
+    parts = list(map(_text, kinds)) or ["It has no dense attention layer, so its attention is left to vLLM."]
+    return Report(data, "\n\n".join([f"{data['model']} ({data['architecture']})", *parts]))
 
+
+def _kinds(config: Any) -> list[dict[str, Any]]:
     from vllm.platforms import current_platform
 
     from vllm_attn_plugin.engine.choice import choose
@@ -41,10 +46,7 @@ def run(arguments: Namespace) -> Report:
         choice = choose(config)
         kernel, reason = choice.kernel, choice.reason
     device = torch.device(current_platform.device_type)
-    kinds = [_describe(kind) | _server(kind, config, kernel, reason, device) for kind in layer_kinds(config)]
-    data = {"model": arguments.model, "architecture": config.model_config.architecture, "layers": kinds}
-    parts = list(map(_text, kinds)) or ["It has no dense attention layer, so its attention is left to vLLM."]
-    return Report(data, "\n\n".join([f"{data['model']} ({data['architecture']})", *parts]))
+    return [_describe(kind) | _server(kind, config, kernel, reason, device) for kind in layer_kinds(config)]
 
 
 def _start_up_error(error: Exception) -> str:
@@ -55,6 +57,8 @@ def _start_up_error(error: Exception) -> str:
 
 
 def _describe(kind: "LayerKind") -> dict[str, Any]:
+    if kind.num_heads % kind.num_kv_heads:
+        raise ValueError(f"{kind.num_kv_heads} KV heads do not divide {kind.num_heads} heads")
     return {
         "name": kind.name,
         "count": kind.count,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +20,9 @@ def chosen_device(name: str | None) -> torch.device:
     """The named device, or else the accelerator, or else the CPU. With its index, as tensors name it."""
     try:
         wanted = name.strip().lower() if name else torch.accelerator.current_accelerator(check_available=True)
-        return torch.empty(1, device=wanted or "cpu").device
+        probe = torch.ones(1, device=wanted or "cpu")
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UsageError(f"The device {name or wanted!r} cannot be used: {one_line(error)}") from error
 
@@ -40,6 +43,7 @@ def load_vllm() -> ModuleType:
     """vLLM, quiet, and with its engine in this process."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns of having no CUDA
     if sys.stderr.isatty() and "vllm" not in sys.modules:
         progress("Importing vLLM...")
     try:
@@ -57,6 +61,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     elif model.startswith(("/", ".", "~")):  # which vLLM would go on to look for on the hub
         raise UsageError(f"There is no folder {model!r}.")
     vllm = load_vllm()
+    from vllm.config import AttentionConfig
     from vllm.transformers_utils.config import get_config
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -65,7 +70,11 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
 
     parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
     parser.error = refuse
-    arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+    try:
+        arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+        AttentionConfig.validate_backend_before(arguments.attention_backend)
+    except (OSError, ValueError) as error:
+        raise UsageError(one_line(error, 1000)) from error
     logging.disable(logging.ERROR)  # vLLM logs a traceback for each attempt
     try:
         source = arguments.hf_config_path or arguments.model
@@ -73,7 +82,8 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
             source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
         )
     except Exception as error:
-        raise UsageError(f"No model config can be read from {model!r}: {one_line(error, 200)}") from error
+        cause = re.split(r"\n|Please verify", str(error))[0].strip()
+        raise UsageError(f"No model config can be read from {model!r}: {cause}") from error
     finally:
         logging.disable(logging.NOTSET)
     return arguments

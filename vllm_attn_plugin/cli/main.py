@@ -33,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE_EXIT_CODE
     except KeyboardInterrupt:
         return INTERRUPTED_EXIT_CODE
-    print(json.dumps({"ok": report.ok} | report.data, indent=2) if arguments.json else report.text)
+    try:
+        text = json.dumps({"ok": report.ok} | report.data, indent=2) if arguments.json else report.text
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader has seen enough, and Python must not flush to it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return EXIT_CODES[report.ok]
 
 
@@ -120,7 +124,17 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     arguments.engine_flags = others
     if others and getattr(arguments, "model", None) is None:
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+    if others and _took_a_flags_value(arguments, argv or sys.argv[1:]):
+        parser.error("the model must come before vLLM's flags")
     return arguments
+
+
+def _took_a_flags_value(arguments: Namespace, argv: Sequence[str]) -> bool:
+    """In `explain --dtype half MODEL`, argparse takes `half` for the model."""
+    return any(
+        before in arguments.engine_flags and word == arguments.model and not after.startswith("-")
+        for before, word, after in zip(argv, argv[1:], argv[2:], strict=False)
+    )
 
 
 def _word(text: str) -> str:

@@ -115,6 +115,8 @@ class PluginImpl(AttentionImpl[Step]):
         refused = [f"{name}={value!r}" for name, value in other_options.items() if value is not None]
         if self.attn_type == AttentionType.ENCODER_DECODER and self.rule.window is not None:
             refused.append("a sliding window on cross attention")
+        if self.rule.window is not None and self.rule.window < 1:
+            refused.append(f"a sliding window of {self.rule.window}")
         if self._kv_dtype not in (dtype, *FP8_DTYPES):
             refused.append(f"a {self.kv_cache_dtype} cache for a {dtype_name(dtype)} model")
         for name, values in (("sinks", self.sinks), ("alibi_slopes", self.alibi_slopes)):

@@ -117,8 +117,9 @@ def _finite(name: str, value: Any) -> float:
         number = float(value)
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be one finite number, got {value!r}")
+    # Kernels multiply these together in float32.
+    if number != 0 and not 1e-15 <= abs(number) <= 1e15:
+        raise ValueError(f"{name} must be one number, of a size from 1e-15 to 1e15, got {value!r}")
     return number
 
 
@@ -132,6 +133,8 @@ def _per_head(name: str, values: Any, query: torch.Tensor) -> torch.Tensor | Non
     if values is None:
         return None
     expected = f"{name} must hold one number for each of the {query.shape[1]} heads"
+    if isinstance(values, np.ndarray):  # whose strides may be negative
+        values = values.tolist()
     try:
         tensor = torch.as_tensor(values, dtype=torch.float32, device=query.device)
     except (TypeError, ValueError):

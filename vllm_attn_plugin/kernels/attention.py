@@ -9,7 +9,7 @@ from vllm_attn_plugin.kernels.arguments import check_tensors, checked_batch, che
 from vllm_attn_plugin.kernels.layer import Layer
 from vllm_attn_plugin.kernels.plan import Plan
 from vllm_attn_plugin.kernels.selection import resolve
-from vllm_attn_plugin.visibility.rule import Visibility
+from vllm_attn_plugin.visibility.rule import Visibility, checked_flag
 
 
 @torch.no_grad()
@@ -51,10 +51,7 @@ def attention(
         RuntimeError: In strict mode, the kernel is unavailable or cannot run this call.
     """
     name = _kernel_name(kernel)
-    if strict is None:
-        strict = settings.strict()
-    elif strict not in (True, False):
-        raise ValueError(f"strict must be True, False or None, got {strict!r}")
+    strict = settings.strict() if strict is None else checked_flag("strict", strict)
     check_tensors(query, key, value, paged=block_table is not None)
     rules = checked_batch(batch, query, key, block_table)
     scoring = checked_scoring(
@@ -71,7 +68,8 @@ def attention(
         rules, Layer.of(query, key, scoring), block_table, resolve(name, query.device, strict), strict
     )
     out = query.new_empty(query.shape)
-    plan.run(query, key, value, out, scoring)
+    with torch.autocast(query.device.type, enabled=False):  # it would round the float32 scores
+        plan.run(query, key, value, out, scoring)
     return out
 
 

@@ -38,10 +38,10 @@ class Visibility:
         checked = {
             "query_len": _integer("query_len", self.query_len, 0, MAX_LENGTH),
             "key_len": key_len,
-            "causal": _flag("causal", self.causal),
+            "causal": checked_flag("causal", self.causal),
             "window": None if self.window is None else _integer("window", self.window, 1),
             "spans": _ordered_spans(self.spans, key_len),
-            "clamp_spans": _flag("clamp_spans", self.clamp_spans),
+            "clamp_spans": checked_flag("clamp_spans", self.clamp_spans),
             "prefix": _integer("prefix", self.prefix, 0),
         }
         for name, value in checked.items():
@@ -62,8 +62,8 @@ def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     return number
 
 
-def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+def checked_flag(name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise ValueError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
