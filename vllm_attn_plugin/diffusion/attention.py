@@ -10,11 +10,11 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.diffusion.dense import attend_densely
 from vllm_attn_plugin.diffusion.fused import lower
 from vllm_attn_plugin.diffusion.masks import ALL_KEYS, DenseMask, KeptKeys, inspect_mask
-from vllm_attn_plugin.diffusion.memo import remembered
 from vllm_attn_plugin.diffusion.rule import Rows, Rule
 from vllm_attn_plugin.kernels.arguments import check_tensors
 from vllm_attn_plugin.kernels.base import Kernel, Run
 from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.memo import remembered
 from vllm_attn_plugin.kernels.selection import report_fallback
 
 DENSE_COST = (

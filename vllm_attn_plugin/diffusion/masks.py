@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_attn_plugin.diffusion.memo import unexpanded
 from vllm_attn_plugin.diffusion.rule import Rule
+from vllm_attn_plugin.kernels.memo import unexpanded
 from vllm_attn_plugin.kernels.transfer import to_device
 
 

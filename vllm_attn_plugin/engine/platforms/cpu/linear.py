@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers import utils
 
+from vllm_attn_plugin.kernels.memo import remembered
 from vllm_attn_plugin.patches.wrapping import wrap
 
-# oneDNN repacks its second operand on every call. Up to this many rows, that had better be the input.
-FEW_ROWS = 24
+# oneDNN repacks a weight on every call. A model up to this size keeps a packed copy instead.
+MAX_PACKED_MODEL_BYTES = 2**30
+_KEEPS_PACKED_WEIGHT = "_vllm_attn_plugin_keeps_packed_weight"
 
 
 def install() -> None:
@@ -18,12 +20,17 @@ def install() -> None:
         wrap(utils, "default_unquantized_gemm", _gemm, ["x", "weight", "bias"])
 
 
+def pack_if_small(model: torch.nn.Module) -> None:
+    if sum(weight.nbytes for weight in model.parameters()) <= MAX_PACKED_MODEL_BYTES:
+        for layer in model.modules():
+            setattr(layer, _KEEPS_PACKED_WEIGHT, True)
+
+
 def _gemm(
     stock: Callable[..., Tensor], layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     if x.dtype != torch.float32 or x.dim() < 2 or x.numel() == 0:
         return stock(layer, x, weight, bias)
-    product = torch.ops.mkldnn._linear_pointwise
-    if x.dim() == 2 and len(x) <= FEW_ROWS and bias is None:
-        return product(weight, x, None, "none", [], "").T.contiguous()
-    return product(x, weight, bias, "none", [], "")
+    if getattr(layer, _KEEPS_PACKED_WEIGHT, False):
+        weight = remembered(weight, "packed", torch.ops.mkldnn._reorder_linear_weight)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

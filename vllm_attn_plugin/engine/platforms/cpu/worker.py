@@ -41,6 +41,7 @@ class CpuWorker(Worker):
         super().load_model(**options)
         # vLLM drops to one thread after loading, which suits a GPU's host. Here the threads do the work.
         torch.set_num_threads(threads)
+        linear.pack_if_small(self.get_model())
 
     def determine_available_memory(self) -> int:
         share = psutil.virtual_memory().available * DEFAULT_CACHE_SHARE / self.parallel_config.world_size

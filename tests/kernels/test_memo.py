@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_attn_plugin.diffusion import memo
+from vllm_attn_plugin.kernels import memo
 
 
 class Reader:

@@ -1,4 +1,4 @@
-"""The CPU platform's own forms of the runner's sampling and bookkeeping, through the real engine."""
+"""The CPU platform's own sampling, bookkeeping and linear layers, through the real engine."""
 
 from collections import Counter
 
@@ -58,3 +58,16 @@ def test_allowed_tokens_bias_minimum_length_and_penalties(model):
 
 def test_an_answer_can_fill_the_context(model):
     assert len(tokens(model[0], max_tokens=None, ignore_eos=True)) == 64 - 50
+
+
+def test_a_weight_changed_in_place_is_packed_again(model):
+    def negate_the_head(network):
+        network.lm_head.weight.data.neg_()
+
+    llm, expected = model
+    assert tokens(llm, max_tokens=1) == [expected[-1].argmax()]
+    llm.apply_model(negate_the_head)
+    try:
+        assert tokens(llm, max_tokens=1) == [expected[-1].argmin()]
+    finally:
+        llm.apply_model(negate_the_head)
