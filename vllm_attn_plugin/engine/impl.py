@@ -62,7 +62,10 @@ class PluginImpl(AttentionImpl[Step]):
         self.rule = LayerRule(decoder, rswa_window or sliding_window, keeps_prompt=rswa_window is not None)
         diffusion = bool(decoder and model and model.is_diffusion)
         self.expects_spans = bool(decoder and model and model.is_mm_prefix_lm and not diffusion)
-        dtype = torch.get_default_dtype()  # vLLM builds a model under its dtype
+        # vLLM builds each model, a drafter too, under its own dtype. Other callers leave torch's default.
+        dtype = torch.get_default_dtype()
+        if model and dtype == torch.float32:
+            dtype = model.dtype
         self._kv_dtype = _cache_dtype(kv_cache_dtype, dtype) if self._cached else dtype
         self._refuse_unknown(other_options, dtype)
 
