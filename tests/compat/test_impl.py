@@ -35,6 +35,9 @@ def test_a_sharing_layer_reads_its_targets_cache_and_never_writes_it(kernel, con
     common, (query, key, value) = common_metadata([5], [5]), random_rows(5)
     expected, cache = forward(owner, common, query, key, value), owner.layer.kv_cache.clone()
     assert torch.equal(forward(sharer, common, query, key * torch.nan, value * torch.nan), expected)
+    # vLLM's layer skips the write itself. Under vllm-ascend, the impl has to.
+    junk = torch.full((5, HEADS, HEAD_SIZE), torch.nan).half()
+    sharer.layer.impl.do_kv_cache_update(sharer.layer, junk, junk, sharer.layer.kv_cache, common.slot_mapping)
     assert torch.equal(owner.layer.kv_cache, cache)
 
 
