@@ -25,7 +25,6 @@ from vllm_attn_plugin import settings
         ("explain tests", "No model config"),
         ("explain any --dtyp3 half", "--dtyp3"),
         ("explain tests --attention-backend PLUGIN_TROCH", "PLUGIN_TROCH"),
-        ("explain tests --config nope.yaml", "nope.yaml"),
         ("explain --dtype half tests", "must come before"),
         ("verify --device meta", "'meta'"),
         ("bench one-imag", "'one-imag'"),
@@ -37,6 +36,20 @@ def test_a_mistake_gets_one_line(cli, command, named):
     (line,) = err.splitlines()
     assert line.startswith("vllm-attn: ")
     assert named in line
+
+
+@pytest.mark.parametrize("content", [None, "dtype: [half", "half"], ids=["missing", "malformed", "no keys"])
+def test_a_bad_config_file_gets_one_line(tmp_path, content):
+    pytest.importorskip("vllm")
+    file = tmp_path / "flags.yaml"
+    if content:
+        file.write_text(content)
+    # In a process of its own, because vLLM's logger keeps the stream that it first saw.
+    command = [sys.executable, "-m", "vllm_attn_plugin.cli", "explain", tmp_path, "--config", file]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (2, "")
+    (line,) = run.stderr.splitlines()
+    assert str(file) in line
 
 
 def test_a_bad_variable_gets_one_line(cli, monkeypatch):

@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -71,19 +73,30 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
     parser.error = refuse
     try:
-        arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+        with _unlogged():
+            arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
         AttentionConfig.validate_backend_before(arguments.attention_backend)
-    except (OSError, ValueError) as error:
-        raise UsageError(one_line(error, 1000)) from error
-    logging.disable(logging.ERROR)  # vLLM logs a traceback for each attempt
+    except UsageError:
+        raise
+    except Exception as error:  # a bad --config file alone can raise three kinds
+        raise UsageError(f"vLLM cannot use {' '.join(flags)!r}: {one_line(error, 1000)}") from error
     try:
-        source = arguments.hf_config_path or arguments.model
-        get_config(
-            source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
-        )
+        with _unlogged():
+            source = arguments.hf_config_path or arguments.model
+            get_config(
+                source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
+            )
     except Exception as error:
         cause = re.split(r"\n|Please verify", str(error))[0].strip()
         raise UsageError(f"No model config can be read from {model!r}: {cause}") from error
+    return arguments
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """vLLM logs a failure, some with a traceback for each attempt, before it raises it."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
     finally:
         logging.disable(logging.NOTSET)
-    return arguments
