@@ -43,8 +43,9 @@ def test_attachment_bridges_and_whole_models_on_its_real_runner(tmp_path):
             f"--basetemp={tmp_path / 'tests'}",
             *files,
         ],
-        cwd=ENGINE.parents[1],
-        env=os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME},  # vllm-ascend logs under HOME
+        # vllm-ascend writes its settings into the working directory, and its logs under HOME.
+        cwd=tmp_path,
+        env=os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME},
         capture_output=True,
         text=True,
         timeout=900,
