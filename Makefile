@@ -34,9 +34,9 @@ test: lint
 
 test-compat: .venv-ipex/.installed .venv-0.30/.installed .vendor/.installed
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
-	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/compat tests/patches tests/diffusion
-	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/compat tests/diffusion
-	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/compat tests/diffusion tests/engine/xpu/test_platform.py
+	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/patching tests/diffusion
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/engine/layers tests/diffusion
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion tests/platforms/xpu/test_platform.py
 
 # Builds the sdist, then the wheel from it, and serves a model from a fresh environment.
 test-wheel: .venv/.installed

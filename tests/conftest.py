@@ -16,7 +16,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels import selection, self_check
+from vllm_attn_plugin.kernels import route
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
@@ -69,9 +69,7 @@ def pytest_collection_modifyitems(config, items):
 def default_settings(monkeypatch):
     for variable in settings.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
-    selection.warn_once.cache_clear()
-    monkeypatch.setattr(selection, "_faults", {})
-    monkeypatch.setattr(self_check, "_passed", set())
+    route.warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_support_table_is_current():
-    tool = runpy.run_path(str(ROOT / "docs" / "tools" / "support_table.py"))
-    assert tool["PAGE"].read_text() == tool["updated_page"](), "Run python docs/tools/support_table.py"
+@pytest.mark.parametrize("script", ["docs/tools/support_table.py", "docs/tools/patch_table.py"])
+def test_generated_tables_are_current(script):
+    tool = runpy.run_path(str(ROOT / script))
+    assert tool["PAGE"].read_text() == tool["updated_page"](), f"Run python {script}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,9 @@
 
 import os
 
+# The name of our entry points, and so in `VLLM_PLUGINS`.
+PLUGIN_NAME = "vllm_attn_plugin"
+
 BACKEND_VARIABLE = "VLLM_ATTN_PLUGIN_BACKEND"
 STRICT_VARIABLE = "VLLM_ATTN_PLUGIN_STRICT"
 SELF_CHECK_VARIABLE = "VLLM_ATTN_PLUGIN_SELF_CHECK"
@@ -14,7 +17,7 @@ RETIRED_VARIABLE_ADVICE = (
 
 AUTO = "auto"
 OFF = "off"
-# Each name is a module of `vllm_attn_plugin.kernels` that defines `KERNEL`. `auto` tries them in order.
+# Each name is a folder of `kernels/` whose `kernel.py` defines `KERNEL`. `auto` tries them in order.
 KERNEL_NAMES = ("ascend", "xpu", "triton", "torch", "ipex")
 
 _TRUE = ("1", "true", "yes", "on")

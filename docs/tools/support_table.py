@@ -8,8 +8,8 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer, dtype_name
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape, dtype_name
 from vllm_attn_plugin.visibility.features import Feature
 
 PAGE = Path(__file__).parents[1] / "support.md"
@@ -18,7 +18,9 @@ KERNELS = [get_kernel(name) for name in settings.KERNEL_NAMES]
 
 
 def _takes_head_size(kernel: Kernel, size: int) -> bool:
-    layer = Layer(torch.device("meta"), torch.float16, torch.float16, 8, 8, size, kernel.preferred_block_size)
+    layer = LayerShape(
+        torch.device("meta"), torch.float16, torch.float16, 8, 8, size, size, kernel.preferred_block_size
+    )
     return kernel.refusal(layer, frozenset({Feature.CAUSAL})) is None
 
 

@@ -24,6 +24,11 @@ def test_a_healthy_host(cli):
         True,
         False,
     )
+    assert (data["patches"]["cpu_runner"]["active"], data["patches"]["ascend_config"]["active"]) == (
+        True,
+        False,
+    )
+    assert all(patch["reason"] and patch["scope"] and patch["exit"] for patch in data["patches"].values())
 
 
 def test_an_allow_list_that_excludes_us(cli, monkeypatch):

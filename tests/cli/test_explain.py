@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import checkpoints
-from tests.support.host import plugin  # noqa: F401
+from tests.support.layers import plugin  # noqa: F401
 from vllm_attn_plugin import settings
 
 

@@ -7,7 +7,7 @@ from tests.support import tiny_models
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.verify import command, sweep
-from vllm_attn_plugin.kernels.torch import KERNEL
+from vllm_attn_plugin.kernels.torch.kernel import KERNEL
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.diffusion.oracle import SCALE, additive, assert_matches, expected, random_inputs, span_mask
-from vllm_attn_plugin.diffusion import attention, dense, fused
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.diffusion import attention, dense, lowering
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.settings import SELF_CHECK_VARIABLE
 
 
@@ -133,7 +133,7 @@ def test_layers_share_an_inspection_and_a_plan_until_the_mask_changes(monkeypatc
         return lambda *arguments: done.append(function.__name__) or function(*arguments)
 
     monkeypatch.setattr(attention, "inspect_mask", counted(attention.inspect_mask))
-    monkeypatch.setattr(fused, "Plan", counted(fused.Plan))
+    monkeypatch.setattr(lowering, "_plan", counted(lowering._plan))
     attention._lower.cache_clear()
     inputs, keep = random_inputs(1, 6, 6), torch.ones(shape, dtype=torch.bool)
     with mode():
@@ -144,7 +144,7 @@ def test_layers_share_an_inspection_and_a_plan_until_the_mask_changes(monkeypatc
             for _ in range(4):
                 assert_matches(attend(inputs, strict=False, mask=mask[:]), expected(*inputs, keep))
     assert done.count("inspect_mask") == 3
-    assert done.count("Plan") == (3 if len(shape) == 2 else 1)
+    assert done.count("_plan") == (3 if len(shape) == 2 else 1)
 
 
 def test_spans_and_lengths_changed_in_place_are_seen():
@@ -161,7 +161,7 @@ def test_spans_and_lengths_changed_in_place_are_seen():
 
 def test_a_graph_capture_is_refused_what_a_replay_would_not_reread(monkeypatch):
     monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
-    monkeypatch.setattr(attention, "_captured", set())
+    monkeypatch.setattr(attention, "_captured", [])
     inputs = random_inputs(1, 4, 4)
     attend(inputs, spans=[[(1, 3)]])
     assert len(attention._captured) == 1

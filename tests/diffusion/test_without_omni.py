@@ -14,7 +14,7 @@ assert "vllm_omni.general_plugins" in points and "torch" not in sys.modules
 
 import torch
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.diffusion import compiled  # and all the rest that needs torch alone
+from vllm_attn_plugin.diffusion import custom_op  # and all the rest that needs torch alone
 
 value = torch.arange(4.0).view(4, 1, 1).repeat(1, 1, 64)
 print(attention(0 * value, 0 * value, value, [Visibility(4, 4)])[:, 0, 0].tolist())

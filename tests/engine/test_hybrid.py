@@ -1,12 +1,15 @@
 """A tiny Qwen3.5 in the real engine: Gated DeltaNet layers beside one attention layer."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import tiny_models
 from tests.support.engines import assert_generates_like, dtype_for, engine, generate, token_prompts
 from tests.support.pooling import TOLERANCE, embedding_errors, mean_pooling
 from tests.support.vendors import fused
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.models.spec import MaskRule
 
 pytest.importorskip("vllm")
 
@@ -31,7 +34,7 @@ def test_bidirectional_pooling(engine_kernel, tmp_path, monkeypatch):
             assert max(embedding_errors(llm, prompts, reference, is_causal=False)) < tolerance
 
         # A decoder's rule obeys the step's `causal` flag, which the engine leaves set for this layer.
-        layer.impl.rule = layer.impl.rule._replace(decoder=True)
+        layer.impl.spec = replace(layer.impl.spec, mask=MaskRule())
         assert max(embedding_errors(llm, prompts, reference)) < tolerance
         assert min(embedding_errors(llm, prompts, reference, is_causal=False)) > 2 * tolerance
 

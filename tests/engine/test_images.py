@@ -5,7 +5,7 @@ import torch
 
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, dtype_for, engine, generate, generation_error, token_prompts
-from tests.support.host import allow_float16
+from tests.support.layers import allow_float16
 from tests.support.tiny_models import noise_image, text
 from tests.support.vendors import fused
 

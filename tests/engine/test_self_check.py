@@ -7,7 +7,7 @@ from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
 from tests.support.sabotage import FAULTS, sabotage
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.selection import FallbackError
+from vllm_attn_plugin.kernels.route import FallbackError
 
 pytest.importorskip("vllm")
 pytestmark = pytest.mark.only_on("ascend", "xpu")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.conformance.case import mismatch
+from vllm_attn_plugin.checks.case import mismatch
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 GOOD = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vllm_attn_plugin.kernels.layer import Scoring, dtype_name
-from vllm_attn_plugin.kernels.selection import resolve
+from vllm_attn_plugin.kernels.route import resolve
+from vllm_attn_plugin.kernels.shape import Scoring, dtype_name
 
 BLOCK, HEADS, HEAD_SIZE = 16, 3, 80
 

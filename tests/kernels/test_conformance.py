@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.strategies import batches
-from vllm_attn_plugin.kernels.base import dtype_name
-from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, check, mismatch, poison_for
-from vllm_attn_plugin.kernels.conformance.catalogue import CASES
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.checks.case import Case, Inputs, check, mismatch, poison_for
+from vllm_attn_plugin.checks.catalogue import CASES
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
 
 # On a CPU, cases with more multiply-adds than this run in float16 alone.
 LARGE = 5e8

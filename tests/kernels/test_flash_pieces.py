@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vllm_attn_plugin.kernels.base import dtype_name
-from vllm_attn_plugin.kernels.conformance.case import Inputs, mismatch, poison_for
-from vllm_attn_plugin.kernels.conformance.catalogue import CASES
+from tests.support.lowering import lowered, result_of
+from vllm_attn_plugin.checks.case import Inputs, mismatch, poison_for
+from vllm_attn_plugin.checks.catalogue import CASES
 from vllm_attn_plugin.kernels.flash_pieces import KERNEL
-from vllm_attn_plugin.kernels.plan import Plan
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.kernels.shape import dtype_name
+from vllm_attn_plugin.visibility.batch import HostBatch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -22,7 +22,5 @@ ACCEPTED = [case for case in PACKED if case.refusal(KERNEL, torch.float16, torch
 @pytest.mark.parametrize("packed", ACCEPTED, ids=lambda case: case.topic)
 def test_catalogue(packed, dtype, device):
     inputs = Inputs.of(packed, dtype, device, poison_for(KERNEL))
-    plan = Plan(Batch.of(packed.batch), packed.layer(dtype, device), None, KERNEL, strict=True)
-    out = torch.full_like(inputs.query, torch.nan)
-    plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
+    out = result_of(lowered(KERNEL, HostBatch.of(packed.batch), inputs), inputs)
     assert mismatch(out, inputs.reference()) is None

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.conformance.case import Case, lay_out
-from vllm_attn_plugin.kernels.conformance.probe import describe_keys, seen_keys
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.checks.case import Case, lay_out
+from vllm_attn_plugin.checks.probe import describe_keys, seen_keys
+from vllm_attn_plugin.kernels.route import get_kernel
 
 HEAD_SIZE = 64
 

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.layer import Scoring
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import Scoring
 
 own_kernels = pytest.mark.parametrize("name", ["torch", "triton"])
 

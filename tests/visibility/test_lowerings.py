@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from tests.support.strategies import batches
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import to_intervals
 from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Band, to_pieces
@@ -26,7 +26,7 @@ def dense_rows(rules):
 @settings(max_examples=400)
 @given(batches())
 def test_intervals_hold_exactly_the_visible_keys(rules):
-    expected, seen = dense_rows(rules), to_intervals(Batch.of(rules))
+    expected, seen = dense_rows(rules), to_intervals(HostBatch.of(rules))
     key = np.arange(expected.shape[1])
     actual = (key < seen.prefix_end[:, None]) | ((seen.lo[:, None] <= key) & (key < seen.hi[:, None]))
     assert np.array_equal(actual, expected)
@@ -35,7 +35,7 @@ def test_intervals_hold_exactly_the_visible_keys(rules):
 @settings(max_examples=200)
 @given(batches())
 def test_bounds_never_decrease_and_leave_no_gap(rules):
-    seen = to_intervals(Batch.of(rules))
+    seen = to_intervals(HostBatch.of(rules))
     neighbours = seen.sequence[1:] == seen.sequence[:-1]
     for bound in (seen.prefix_end, seen.lo, seen.hi):
         assert (np.diff(bound) >= 0)[neighbours].all()
@@ -46,9 +46,9 @@ def test_bounds_never_decrease_and_leave_no_gap(rules):
 @given(batches())
 def test_pieces_cover_exactly_the_visible_keys_once(rules):
     rules = [replace(rule, prefix=0) for rule in rules]
-    if Feature.WIDE_SPANS in Batch.of(rules).features:
+    if Feature.WIDE_SPANS in HostBatch.of(rules).features:
         rules = [replace(rule, clamp_spans=True) for rule in rules]
-    batch, expected = Batch.of(rules), dense_rows(rules)
+    batch, expected = HostBatch.of(rules), dense_rows(rules)
     covered = np.zeros(expected.shape, int)
     for pieces in to_pieces(batch):
         left, right = (np.inf if reach is None else reach for reach in pieces.band)
@@ -76,7 +76,9 @@ IMAGES = [(start, start + 4) for start in range(2, 90, 10)]
     ],
 )
 def test_pieces_of_one_kind_share_a_call(rules, bands):
-    assert sorted((pieces.band for pieces in to_pieces(Batch.of(rules))), key=str) == sorted(bands, key=str)
+    assert sorted((pieces.band for pieces in to_pieces(HostBatch.of(rules))), key=str) == sorted(
+        bands, key=str
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,4 +86,4 @@ def test_pieces_of_one_kind_share_a_call(rules, bands):
 )
 def test_what_no_piece_expresses_is_refused(rule):
     with pytest.raises(ValueError, match="no pieces"):
-        to_pieces(Batch.of([rule]))
+        to_pieces(HostBatch.of([rule]))

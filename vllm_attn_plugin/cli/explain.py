@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.cli.hosts import engine_arguments
+from vllm_attn_plugin.cli.machine import engine_arguments
 from vllm_attn_plugin.cli.output import Report
-from vllm_attn_plugin.kernels.selection import get_kernel, route
+from vllm_attn_plugin.kernels.route import choose_route, get_kernel
+from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.reference import dense_mask
 from vllm_attn_plugin.visibility.rule import Visibility
@@ -38,15 +39,15 @@ def run(arguments: Namespace) -> Report:
 def _kinds(config: Any) -> list[dict[str, Any]]:
     from vllm.platforms import current_platform
 
-    from vllm_attn_plugin.engine.choice import choose
     from vllm_attn_plugin.engine.model_rules import layer_kinds
+    from vllm_attn_plugin.engine.selection import choose
 
     kernel, reason = None, f"{settings.BACKEND_VARIABLE}=off"
     if settings.backend() != settings.OFF:
         choice = choose(config)
         kernel, reason = choice.kernel, choice.reason
     device = torch.device(current_platform.device_type)
-    return [_describe(kind) | _server(kind, config, kernel, reason, device) for kind in layer_kinds(config)]
+    return [_describe(kind) | _server(kind.spec, kernel, reason, device) for kind in layer_kinds(config)]
 
 
 def _start_up_error(error: Exception) -> str:
@@ -57,38 +58,37 @@ def _start_up_error(error: Exception) -> str:
 
 
 def _describe(kind: "LayerKind") -> dict[str, Any]:
-    if kind.num_heads % kind.num_kv_heads:
-        raise ValueError(f"{kind.num_kv_heads} KV heads do not divide {kind.num_heads} heads")
+    spec = kind.spec
+    if spec.num_heads % spec.num_kv_heads:
+        raise ValueError(f"{spec.num_kv_heads} KV heads do not divide {spec.num_heads} heads")
     return {
         "name": kind.name,
         "count": kind.count,
-        "heads": kind.num_heads,
-        "kv_heads": kind.num_kv_heads,
-        "head_size": kind.head_size,
-        "window": kind.rule.window,
-        "clamp_spans": kind.rule.clamp_spans,
-        "features": [feature.value for feature in Feature if feature in kind.features],
-        "grids": {caption: _grid(rule) for caption, rule in _examples(kind).items()},
+        "heads": spec.num_heads,
+        "kv_heads": spec.num_kv_heads,
+        "head_size": spec.head_size,
+        "window": spec.mask.window,
+        "clamp_spans": spec.mask.clamp_spans,
+        "features": [feature.value for feature in Feature if feature in spec.features],
+        "grids": {caption: _grid(rule) for caption, rule in _examples(spec).items()},
     }
 
 
-def _server(
-    kind: "LayerKind", config: Any, name: str | None, reason: str, device: torch.device
-) -> dict[str, str | None]:
+def _server(spec: LayerSpec, name: str | None, reason: str, device: torch.device) -> dict[str, str | None]:
     if name is None:
         return {"kernel": None, "reason": reason}
     kernel = get_kernel(name)
-    layer = kind.layer(config, kernel, device)
-    if refusal := kernel.refusal(layer, kind.features):
+    layer = spec.shape(kernel, device)
+    if refusal := kernel.refusal(layer, spec.features):
         reason = f"the {name} kernel cannot run all of this rule: {refusal}"
-    return {"kernel": route(kernel, layer, kind.features, strict=False).name, "reason": reason}
+    return {"kernel": choose_route(kernel, layer, spec.features, strict=False).kernel.name, "reason": reason}
 
 
-def _examples(kind: "LayerKind") -> dict[str, Visibility]:
-    features, notes = kind.features, []
-    options: dict[str, Any] = {"clamp_spans": kind.rule.clamp_spans}
-    if kind.rule.window is not None:
-        options["window"] = min(kind.rule.window, WINDOW)
+def _examples(spec: LayerSpec) -> dict[str, Visibility]:
+    features, notes = spec.features, []
+    options: dict[str, Any] = {"clamp_spans": spec.mask.clamp_spans}
+    if spec.mask.window is not None:
+        options["window"] = min(spec.mask.window, WINDOW)
         notes.append(f"a window of {options['window']}")
     if Feature.SPANS in features:
         options["spans"] = [IMAGE]
@@ -96,7 +96,7 @@ def _examples(kind: "LayerKind") -> dict[str, Visibility]:
     if Feature.PREFIX in features:
         options["prefix"] = PROMPT
         notes.append(f"a prompt of {PROMPT}")
-    rows = TOKENS // 3 if kind.cached and Feature.CAUSAL not in features else TOKENS  # cross attention
+    rows = TOKENS // 3 if spec.cached and Feature.CAUSAL not in features else TOKENS  # cross attention
     drawn = f", drawn with {' and '.join(notes)}" if notes else ""
     return {
         f"{feature.name.lower()}{drawn}": Visibility(

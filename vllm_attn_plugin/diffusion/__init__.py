@@ -1,4 +1,4 @@
 """Our kernels behind vllm-omni's diffusion attention.
 
-Only `entry_points`, `choice`, `backend` and `guards` know vllm-omni. The rest needs torch alone.
+Only `choice`, `backend` and the patches know vllm-omni. The rest needs torch alone.
 """

@@ -8,14 +8,16 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.diffusion.dense import attend_densely
-from vllm_attn_plugin.diffusion.fused import lower
+from vllm_attn_plugin.diffusion.lowering import lower
 from vllm_attn_plugin.diffusion.masks import ALL_KEYS, DenseMask, KeptKeys, inspect_mask
 from vllm_attn_plugin.diffusion.rule import Rows, Rule
 from vllm_attn_plugin.kernels.arguments import check_tensors
-from vllm_attn_plugin.kernels.base import Kernel, Run
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.memo import remembered
-from vllm_attn_plugin.kernels.selection import report_fallback
+from vllm_attn_plugin.kernels.route import report_fallback
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.kernels.transfer import is_capturing
 
 DENSE_COST = (
     "This attn_mask holds finite biases, or hides different keys from different rows or heads, which no "
@@ -25,7 +27,7 @@ DENSE_COST = (
 
 _lower = lru_cache(maxsize=64)(lower)
 # A captured graph points into its plans' tensors, so those must outlive the cache.
-_captured: set[Run] = set()
+_captured: list[Lowering] = []
 
 
 @torch.no_grad()
@@ -56,7 +58,7 @@ def diffusion_attention(
         valid_keys: The number of keys before the padding.
     """
     layer = _layer(query, key, value)
-    capturing = _is_capturing(query.device)
+    capturing = is_capturing(query.device)
     if capturing and (mask is not None or cu_seqlens is not None):
         raise NotImplementedError(
             "vllm-attn-plugin reads attn_mask and cu_seqlens on the host, so a captured graph would replay "
@@ -83,15 +85,19 @@ def diffusion_attention(
         report_fallback(DENSE_COST, "dense-mask SDPA", strict)
         return attend_densely(query, key, value, verdict, scale)
 
-    run = _lower(rule, verdict, layer, kernel, strict)
-    if capturing:
-        _captured.add(run)
+    lowering = _lower(rule, verdict, layer, kernel, strict)
+    if capturing and not any(each is lowering for each in _captured):
+        _captured.append(lowering)
     out = query.new_empty(query.shape)
-    run(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), out.flatten(0, 1), Scoring(scale))
+    lowering.run(
+        Operands(
+            query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), out.flatten(0, 1), Scoring(scale)
+        )
+    )
     return out
 
 
-def _layer(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Layer:
+def _layer(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> LayerShape:
     if not query.dim() == key.dim() == 4 or len(query) != len(key) or value.shape != key.shape:
         raise ValueError(
             "query, key and value must be [batch, tokens, heads, head_size], with one batch size and the "
@@ -103,10 +109,10 @@ def _layer(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Layer
 
 
 @lru_cache(maxsize=64)
-def _checked_layer(*kinds: tuple[torch.Size, torch.dtype, torch.device]) -> Layer:
+def _checked_layer(*kinds: tuple[torch.Size, torch.dtype, torch.device]) -> LayerShape:
     query, key, value = (torch.empty(0, *shape, dtype=dtype, device=device) for shape, dtype, device in kinds)
     check_tensors(query, key, value, paged=False)
-    return Layer.of(query, key, Scoring(1.0))
+    return LayerShape.of(query, key, value, Scoring(1.0))
 
 
 def _rows(name: str, rows: Iterable[Sequence[int]], width: int) -> Rows:
@@ -123,9 +129,3 @@ def _on_host(lengths: torch.Tensor) -> tuple[int, ...]:
     if lengths.dim() != 1 or lengths.is_floating_point():
         raise ValueError(f"cu_seqlens must be 1D integers, got {lengths.dtype} {list(lengths.shape)}")
     return remembered(lengths, "values", lambda tensor: tuple(tensor.tolist()))
-
-
-def _is_capturing(device: torch.device) -> bool:
-    # The CPU has no graphs, nor has every build for other devices.
-    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
-    return ask is not None and ask()

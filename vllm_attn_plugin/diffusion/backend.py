@@ -13,10 +13,10 @@ from vllm_omni.diffusion.diffusion_kv.config import DiffusionKVCacheMode
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.diffusion import choice
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
-from vllm_attn_plugin.diffusion.compiled import traceable_attention
-from vllm_attn_plugin.diffusion.fused import check_kernel
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.diffusion.custom_op import traceable_attention
+from vllm_attn_plugin.diffusion.lowering import check_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape
 
 UNQUANTISED = (None, "auto", "float")
 
@@ -43,8 +43,15 @@ class DiffusionImpl(FlashAttentionImpl):
         if getattr(config, "diffusion_kv_mode", None) is DiffusionKVCacheMode.PAGED_SCHEDULER:
             _require_paged_kv()
         if (dtype := getattr(config, "dtype", None)) in FLOAT_DTYPES:
-            layer = Layer(
-                choice.device(), dtype, dtype, num_heads, num_kv_heads or num_heads, head_size, None
+            layer = LayerShape(
+                choice.device(),
+                dtype,
+                dtype,
+                num_heads,
+                num_kv_heads or num_heads,
+                head_size,
+                head_size,
+                None,
             )
             check_kernel(self.kernel, layer, causal, self._strict)
 

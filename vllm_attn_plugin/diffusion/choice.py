@@ -4,22 +4,12 @@ vllm-omni has no slot for a new backend, so ours stands in the `FLASH_ATTN` slot
 platform's default. Every process loads plugins, so devices are left alone until a layer asks.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from vllm_omni import platforms
-from vllm_omni.diffusion.attention import selector
-from vllm_omni.diffusion.attention.backends.registry import (
-    DiffusionAttentionBackendEnum,
-    register_diffusion_backend,
-)
+from vllm_omni.diffusion.attention.backends.registry import DiffusionAttentionBackendEnum
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine.log import logger
-from vllm_attn_plugin.engine.platforms.host import Choice
-from vllm_attn_plugin.kernels.selection import conflict, default_kernel, get_kernel, report_unavailable
-from vllm_attn_plugin.patches.wrapping import wrap
+from vllm_attn_plugin.kernels.route import Choice, conflict, default_kernel, get_kernel, report_unavailable
 
 SLOT = DiffusionAttentionBackendEnum.FLASH_ATTN
 # `backend` resolves this name to the class that `choose` picks.
@@ -28,18 +18,8 @@ SLOT_PATH = "vllm_attn_plugin.diffusion.backend.Chosen"
 AUTO_PLATFORMS = {
     "npu": "vllm-omni's NPU flash backend ignores spans and misreads additive masks",
     "xpu": "vllm-omni's XPU flash backend ignores spans and fails on 3D and 4D masks",
-    "unspecified": "vllm-omni has no backend for a host with no accelerator",
+    "unspecified": "vllm-omni has no backend for a machine with no accelerator",
 }
-
-
-def attach() -> None:
-    """Safe to repeat."""
-    wanted = settings.backend() != settings.AUTO or platform_name() in AUTO_PLATFORMS
-    if wanted and not SLOT.is_overridden():
-        register_diffusion_backend(SLOT, SLOT_PATH)
-    platform_class = type(platforms.current_omni_platform)
-    wrap(platform_class, "get_diffusion_attn_backend_cls", _backend_path, ["selected_backend"])
-    selector._cached_get_backend_cls.cache_clear()
 
 
 def choose(selected: str | None = None) -> Choice:
@@ -72,21 +52,3 @@ def platform_name() -> str:
 def device() -> torch.device:
     """This worker's device, with its index, as its tensors will name it."""
     return torch.empty(0, device=platforms.current_omni_platform.get_torch_device()).device
-
-
-def _backend_path(
-    original: Callable[..., str], platform: type, selected_backend: str | None, *args: Any, **kwargs: Any
-) -> str:
-    # The layer's module is slow to import, and only processes that build diffusion layers come here.
-    from vllm_attn_plugin.diffusion import guards
-
-    guards.attach()
-    choice = choose(selected_backend)
-    server = f"our {choice.kernel} kernel" if choice.kernel else "vllm-omni's own backend"
-    logger.info_once("vllm-attn-plugin: diffusion attention runs on %s, because %s.", server, choice.reason)
-    if choice.kernel is None:
-        return original(platform, selected_backend, *args, **kwargs)
-    if platform_name() == "npu":
-        # This imports MindIE-SD, whose other operators fail unless that comes before any custom one runs.
-        original(platform, selected_backend, *args, **kwargs)
-    return SLOT_PATH

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges
 from vllm_attn_plugin.visibility.intervals import to_intervals
 from vllm_attn_plugin.visibility.rule import Visibility
 
@@ -30,14 +30,14 @@ class Rule(NamedTuple):
         in_place = self.query_ranges is None or np.array_equal(self._positions(), self._last_positions())
         return in_place and self.documents is None and self.valid_keys in (None, self.key_len)
 
-    def batch(self, query_len: int) -> Batch:
+    def batch(self, query_len: int) -> HostBatch:
         """Each sample as one sequence of `query_len` rows."""
         if self.spans is not None and len(self.spans) != self.samples:
             raise ValueError(
                 f"full_attn_spans needs one list for each of {self.samples} samples, got {len(self.spans)}"
             )
         causal = self.causal or self.spans is not None
-        return Batch.of(
+        return HostBatch.of(
             [
                 Visibility(query_len, self.key_len, causal=causal, spans=[(a, b) for a, b in spans if a != b])
                 for spans in self.spans or [()] * self.samples

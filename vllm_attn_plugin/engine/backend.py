@@ -1,6 +1,5 @@
 """vLLM's view of a kernel: one backend class for each, derived from the kernel's declarations."""
 
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -8,13 +7,11 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.backend_names import backend_name
+from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
 from vllm_attn_plugin.engine.impl import PluginImpl
-from vllm_attn_plugin.engine.metadata import PluginMetadataBuilder
-from vllm_attn_plugin.engine.names import ENGINE_KERNELS, backend_name, backend_path
-from vllm_attn_plugin.engine.platforms.host import current_host
-from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape
 from vllm_attn_plugin.visibility.features import Feature
 
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
@@ -23,9 +20,8 @@ FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 class PluginBackend(AttentionBackend):
     """What a kernel lacks still runs, on its fallback. So only strict mode narrows the capabilities."""
 
-    kernel: ClassVar[Kernel]
     impl_class: ClassVar[type[PluginImpl]]
-    builder_class: ClassVar[type[PluginMetadataBuilder]]
+    builder_class: ClassVar[type[PluginMetadataBuilder]] = PluginMetadataBuilder
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *FP8_CACHE_DTYPES]
@@ -33,7 +29,7 @@ class PluginBackend(AttentionBackend):
 
     @classmethod
     def get_name(cls) -> str:
-        return backend_name(cls.kernel.name)
+        return backend_name(cls.impl_class.kernel.name)
 
     @classmethod
     def get_impl_cls(cls) -> type[PluginImpl]:
@@ -45,11 +41,11 @@ class PluginBackend(AttentionBackend):
 
     @classmethod
     def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(cls.kernel.block_size_step)]
+        return [MultipleOf(cls.impl_class.kernel.block_size_step)]
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return cls.kernel.preferred_block_size
+        return cls.impl_class.kernel.preferred_block_size
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
@@ -62,6 +58,10 @@ class PluginBackend(AttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return not cls._refusal(head_size=head_size)
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return not cls._refusal(head_size=head_size, value_size=head_size_v)
 
     @classmethod
     def supports_block_size(cls, block_size: int | None) -> bool:
@@ -109,30 +109,49 @@ class PluginBackend(AttentionBackend):
 
     @classmethod
     def _serves(cls, feature: Feature) -> bool:
-        return feature not in cls.kernel.lacks or not settings.strict()
+        return feature not in cls.impl_class.kernel.lacks or not settings.strict()
 
     @classmethod
     def _refusal(
-        cls, dtype: torch.dtype = torch.float16, head_size: int = 64, block_size: int | None = None
+        cls,
+        dtype: torch.dtype = torch.float16,
+        head_size: int = 64,
+        block_size: int | None = None,
+        value_size: int | None = None,
     ) -> str | None:
-        layer = Layer(torch.device(current_platform.device_type), dtype, dtype, 1, 1, head_size, block_size)
-        return cls.kernel.refusal(layer, frozenset()) if settings.strict() else None
+        device, sizes = torch.device(current_platform.device_type), (head_size, value_size or head_size)
+        shape = LayerShape(device, dtype, dtype, 1, 1, *sizes, block_size)
+        return cls.impl_class.kernel.refusal(shape, shape.features) if settings.strict() else None
 
 
-@cache
-def backend_class(kernel_name: str) -> type[PluginBackend]:
-    """vLLM tells backends apart by their classes, and gives impls and builders no other argument."""
-    bound = {"kernel": get_kernel(kernel_name), "__module__": __name__}
-    title = kernel_name.title()
-    parts = {
-        "impl_class": type(f"{title}Impl", (PluginImpl,), bound),
-        "builder_class": type(f"{title}MetadataBuilder", (PluginMetadataBuilder,), bound),
-    }
-    return current_host().adapt(type(f"{title}Backend", (PluginBackend,), bound | parts))
+# vLLM tells backends apart by their classes, and gives an impl no argument that names its backend.
+class AscendImpl(PluginImpl):
+    kernel = get_kernel("ascend")
 
 
-def __getattr__(name: str) -> type[PluginBackend]:
-    for kernel in ENGINE_KERNELS:
-        if backend_path(kernel) == f"{__name__}.{name}":
-            return backend_class(kernel)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+class AscendBackend(PluginBackend):
+    impl_class = AscendImpl
+
+
+class XpuImpl(PluginImpl):
+    kernel = get_kernel("xpu")
+
+
+class XpuBackend(PluginBackend):
+    impl_class = XpuImpl
+
+
+class TritonImpl(PluginImpl):
+    kernel = get_kernel("triton")
+
+
+class TritonBackend(PluginBackend):
+    impl_class = TritonImpl
+
+
+class TorchImpl(PluginImpl):
+    kernel = get_kernel("torch")
+
+
+class TorchBackend(PluginBackend):
+    impl_class = TorchImpl

@@ -63,18 +63,6 @@ def _installed_versions() -> str:
     return ", ".join(dict.fromkeys([f"vllm {vllm.__version__}", *found]))
 
 
-def add_backend_member(name: str, path: str) -> None:
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-
-    if hasattr(AttentionBackendEnum, "register"):
-        register_backend(name, path)
-        return
-    # Before 0.32 the enum is closed, but every attention layer looks its backend's name up in it.
-    member = object.__new__(AttentionBackendEnum)
-    member._name_, member._value_ = name, path
-    AttentionBackendEnum._member_map_[name] = AttentionBackendEnum._value2member_map_[path] = member
-
-
 def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
     """A layer's number of KV heads, and their size."""
     shapes, text = model_config.model_arch_config, model_config.hf_text_config

@@ -7,31 +7,14 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.compat import kv_shape
-from vllm_attn_plugin.engine.step import LayerRule
-from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.visibility.features import Feature, Features
+from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
 
 @dataclass(frozen=True)
 class LayerKind:
     name: str
     count: int
-    rule: LayerRule
-    features: Features  # of the rule and the scores: the most that any step asks
-    cached: bool
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-
-    def layer(self, config: VllmConfig, kernel: Kernel, device: torch.device) -> Layer:
-        """As `kernel` would meet it."""
-        cache, dtype = config.cache_config, config.model_config.dtype
-        block_size = cache.block_size if cache.user_specified_block_size else kernel.preferred_block_size
-        kv_dtype = torch.float8_e4m3fn if Feature.FP8 in self.features else dtype
-        of_scores = self.features & {Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI, Feature.FP8}
-        shape = (self.num_heads, self.num_kv_heads, self.head_size, block_size if self.cached else None)
-        return Layer(device, dtype, kv_dtype, *shape, of_scores)
+    spec: LayerSpec
 
 
 def is_encoder(model: ModelConfig) -> bool:
@@ -57,10 +40,8 @@ def layer_kinds(config: VllmConfig) -> list[LayerKind]:
         if layer_type in ("full_attention", "sliding_attention", "chunked_attention")
     ]
     if model.is_encoder_decoder and kinds:
-        features = (kinds[0].features & {Feature.FP8}) | {Feature.BIDIRECTIONAL}
-        kinds.append(
-            replace(kinds[0], name="cross attention", rule=LayerRule(decoder=False), features=features)
-        )
+        cross = replace(kinds[0].spec, mask=MaskRule(Direction.BIDIRECTIONAL), scores=ScoreOptions())
+        kinds.append(LayerKind("cross attention", kinds[0].count, cross))
     return kinds
 
 
@@ -80,34 +61,32 @@ def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str)
     gemma4 = text.model_type.startswith("gemma4")
     spans = decoder and model.is_mm_prefix_lm and not model.is_diffusion and (sliding or not gemma4)
     window = model.rswa_window or (_window(text) if sliding and model.get_sliding_window() else None)
-    image_tokens = getattr(model.hf_config, "mm_tokens_per_image", 0)
-    used = {
-        Feature.CAUSAL: decoder,
-        Feature.BIDIRECTIONAL: model.is_diffusion or not decoder,
-        Feature.DEVICE_FLAGS: model.is_diffusion,
-        Feature.WINDOW: window is not None,
-        Feature.SPANS: spans,
-        Feature.WIDE_SPANS: spans and not gemma4 and window is not None and image_tokens > window,
-        Feature.PREFIX: model.rswa_window is not None,
-        Feature.SOFTCAP: getattr(text, "attn_logit_softcapping", None),
-        Feature.SINKS: _has_sinks(text, sliding),
-        Feature.ALIBI: model.uses_alibi,
-        Feature.FP8: decoder and config.cache_config.cache_dtype.startswith("fp8"),
-    }
+    direction = Direction.BY_SEQUENCE if model.is_diffusion else Direction.CAUSAL
+    mask = MaskRule(
+        direction if decoder else Direction.BIDIRECTIONAL,
+        window,
+        spans,
+        clamp_spans=spans and gemma4,
+        longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0),
+        keeps_prompt=model.rswa_window is not None,
+    )
+    softcap = getattr(text, "attn_logit_softcapping", None) or None
     kv_heads, head_size = kv_shape(model, index)
-    ranks = config.parallel_config.tensor_parallel_size
-    return LayerKind(
-        name=f"{layer_type.removesuffix('attention').replace('_', ' ')}{'decoder' if decoder else 'encoder'}",
-        count=count,
-        rule=LayerRule(
-            decoder, window, clamp_spans=spans and gemma4, keeps_prompt=model.rswa_window is not None
-        ),
-        features=frozenset(feature for feature, is_used in used.items() if is_used),
-        cached=decoder,
+    ranks, cache = config.parallel_config.tensor_parallel_size, config.cache_config
+    spec = LayerSpec(
+        mask=mask,
+        scores=ScoreOptions(None, softcap, bool(_has_sinks(text, sliding)), model.uses_alibi),
         num_heads=max(model.model_arch_config[index].total_num_attention_heads // ranks, 1),
         num_kv_heads=max(kv_heads // ranks, 1),
         head_size=head_size,
+        value_size=head_size,
+        dtype=model.dtype,
+        kv_dtype=torch.float8_e4m3fn if decoder and cache.cache_dtype.startswith("fp8") else model.dtype,
+        cached=decoder,
+        block_size=cache.block_size if cache.user_specified_block_size else None,
     )
+    name = f"{layer_type.removesuffix('attention').replace('_', ' ')}{'decoder' if decoder else 'encoder'}"
+    return LayerKind(name, count, spec)
 
 
 def _window(text_config: Any) -> int:

@@ -1,86 +1,68 @@
-"""One step's metadata, and the plans made from it. It needs no vLLM, so the benchmark can time it."""
+"""One step's metadata, and its lowerings. It needs no vLLM, so the benchmark can time it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.kernels.plan import Plan
-from vllm_attn_plugin.kernels.selection import warn_once
-from vllm_attn_plugin.visibility.batch import Batch, Ints, Live
-
-
-class LayerRule(NamedTuple):
-    """The part of the rule that a layer fixes. The step brings the rest."""
-
-    decoder: bool  # other layers are bidirectional, whatever the step's flag says
-    window: int | None = None
-    clamp_spans: bool = False
-    keeps_prompt: bool = False  # R-SWA: the prompt stays visible outside the window
+from vllm_attn_plugin.kernels.lowering import Lowering
+from vllm_attn_plugin.kernels.route import Route, warn_once
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.models.spec import Direction, MaskRule
+from vllm_attn_plugin.visibility.batch import Ints
+from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 
 @dataclass
 class Step:
-    query_lens: Ints
-    key_lens: Ints
-    causal: bool
-    live: Live
+    batch: DeviceBatch  # without what differs between layers: the window and the spans
     block_table: torch.Tensor
     # vLLM's cross attention writes this field, and Gemma 4 clears the next for its full layers.
     slot_mapping: torch.Tensor
     mm_prefix_range: Ints | None  # rows of (sequence, start, end)
-    _plans: dict[tuple, tuple[Plan, int]] = field(default_factory=dict)
+    _lowerings: dict[tuple, Lowering] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, common: Any, host_key_lens_exact: bool = True, prefix: torch.Tensor | None = None) -> "Step":
+    def of(cls, common: Any, bounds_are_exact: bool = True, prefix: torch.Tensor | None = None) -> "Step":
         """From vLLM's `CommonAttentionMetadata`, without waiting for the device."""
         count = common.num_reqs
-        on_host = common.seq_lens if common.seq_lens.is_cpu else common.seq_lens_cpu_upper_bound
-        if on_host is None:
-            key_lens, host_key_lens_exact = np.full(count, common.max_seq_len), False
+        if common.seq_lens_cpu_upper_bound is None:
+            key_bounds, bounds_are_exact = np.full(count, common.max_seq_len), False
         else:
-            key_lens = on_host.numpy()[:count].astype(np.int64)
+            key_bounds = common.seq_lens_cpu_upper_bound.numpy()[:count].astype(np.int64)
         starts = common.query_start_loc_cpu.numpy()[: count + 1].astype(np.int64)
-        flags = common.causal[:count] if isinstance(common.causal, torch.Tensor) else None
-        on_device = (common.query_start_loc[: count + 1], common.seq_lens[:count], flags, prefix)
-        live = Live(*on_device, host_key_lens_exact, most_keys=common.max_seq_len)
-        return cls(
+        batch = DeviceBatch(
             query_lens=starts[1:] - starts[:-1],
-            key_lens=key_lens,
-            causal=flags is not None or bool(common.causal),
-            live=live,
-            block_table=common.block_table_tensor,
-            slot_mapping=common.slot_mapping,
-            mm_prefix_range=_spans(common.mm_req_doc_ranges, key_lens),
+            query_starts=common.query_start_loc[: count + 1],
+            key_lens=common.seq_lens[:count],
+            key_bounds=key_bounds,
+            bounds_are_exact=bounds_are_exact,
+            most_keys=common.max_seq_len,
+            causal=common.causal[:count] if isinstance(common.causal, torch.Tensor) else bool(common.causal),
+            prefix=prefix,
         )
+        spans = _spans(common.mm_req_doc_ranges, key_bounds)
+        return cls(batch, common.block_table_tensor, common.slot_mapping, spans)
 
-    def plan(self, rule: LayerRule, layer: Layer, kernel: Kernel, strict: bool) -> tuple[Plan, int]:
-        """The plan for layers of this kind, lowered when the first asks, and its number of rows."""
-        kind = (rule, layer, self.mm_prefix_range is None)
-        if (known := self._plans.get(kind)) is None:
-            batch = self.batch(rule, layer.paged)
-            plan = Plan(batch, layer, self.block_table if layer.paged else None, kernel, strict)
-            known = self._plans[kind] = plan, batch.num_rows
+    def lowering(self, mask: MaskRule, shape: LayerShape, route: Route) -> Lowering:
+        """Made when the first layer of this kind asks."""
+        kind = (mask, shape, route.asked, self.mm_prefix_range is None)
+        if (known := self._lowerings.get(kind)) is None:
+            table = self.block_table if shape.paged else None
+            known = self._lowerings[kind] = route.lower(self._batch_for(mask, shape.paged), shape, table)
         return known
 
-    def batch(self, rule: LayerRule, paged: bool) -> Batch:
-        if not rule.decoder:
-            key_lens = self.key_lens if paged else self.query_lens
-            live = replace(self.live, causal=None, prefix=None) if paged else Live(self.live.query_starts)
-            return Batch.uniform(self.query_lens, key_lens, causal=False, window=rule.window, live=live)
-        return Batch.uniform(
-            self.query_lens,
-            self.key_lens,
-            causal=self.causal,
-            window=rule.window,
-            spans=() if self.mm_prefix_range is None else self.mm_prefix_range,
-            clamp_spans=rule.clamp_spans,
-            live=self.live,
-        )
+    def _batch_for(self, mask: MaskRule, paged: bool) -> DeviceBatch:
+        batch, changes = self.batch, dict[str, Any](window=mask.window)
+        if mask.direction is Direction.BIDIRECTIONAL:  # vLLM can leave the step's flag set for such a layer
+            changes |= {"causal": False, "prefix": None}
+        elif self.mm_prefix_range is not None:
+            changes |= {"spans": self.mm_prefix_range, "clamp_spans": mask.clamp_spans}
+        if not paged:  # its keys are its rows
+            changes |= {"key_bounds": batch.query_lens, "bounds_are_exact": True, "most_keys": 0}
+        return replace(batch, **changes)
 
 
 def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]] | None, key_lens: Ints) -> Ints | None:

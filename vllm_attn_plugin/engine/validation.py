@@ -9,9 +9,9 @@ from vllm.platforms import current_platform
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
-from vllm_attn_plugin.engine.platforms.host import Choice, current_host
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel, route
-from vllm_attn_plugin.patches.registry import PATCHES
+from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.kernels.route import Choice, FallbackError, choose_route, get_kernel
+from vllm_attn_plugin.patching.registry import installed
 from vllm_attn_plugin.visibility.features import Feature
 
 
@@ -22,7 +22,7 @@ def validate(config: VllmConfig, choice: Choice) -> None:
         _strict_fallbacks,
         _remote_hits,
         _lost_patches,
-        current_host().problems,
+        current_policy().problems,
     )
     # Layers of several kinds can have the same problem.
     problems = list({str(found): found for check in checks for found in check(config, choice)}.values())
@@ -78,7 +78,7 @@ def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]
     kernel, device = get_kernel(choice.kernel), torch.device(current_platform.device_type)
     for kind in layer_kinds(config):
         try:
-            route(kernel, kind.layer(config, kernel, device), kind.features, strict=True)
+            choose_route(kernel, kind.spec.shape(kernel, device), kind.spec.features, strict=True)
         except FallbackError as problem:
             yield problem
 
@@ -86,7 +86,7 @@ def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]
 def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
     """`patches.long_span_cache_hits` can shorten only the engine's own hits."""
     connected = choice.kernel and config.kv_transfer_config and config.kv_transfer_config.kv_connector
-    if connected and any(Feature.WIDE_SPANS in kind.features for kind in layer_kinds(config)):
+    if connected and any(Feature.WIDE_SPANS in kind.spec.features for kind in layer_kinds(config)):
         yield ValueError(
             "This model's images are longer than its window, so a KV connector's hit could end inside one "
             "without the keys that the rest of it sees. Leave --kv-transfer-config out."
@@ -94,6 +94,6 @@ def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
 
 
 def _lost_patches(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
-    for patch in PATCHES:
+    for patch in installed():
         if config.model_config.hf_config.model_type in patch.model_types:
             yield from patch.lost_modules()

@@ -1,21 +1,31 @@
-"""Checks on the arguments of `attention()`. Each error names the argument."""
+"""Checks on the arguments of `attention()` and `Plan`. Each error names the argument."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, FP8_DTYPES, Scoring
-from vllm_attn_plugin.visibility.batch import Batch, ranges
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, FP8_DTYPES, Scoring
+from vllm_attn_plugin.kernels.transfer import is_capturing
+from vllm_attn_plugin.visibility.batch import HostBatch, ranges
 from vllm_attn_plugin.visibility.intervals import to_intervals
 from vllm_attn_plugin.visibility.rule import Visibility
 
+OPTIONS = ("scale", "softcap", "sinks", "alibi_slopes", "k_scale", "v_scale")
+
+
+def check_types(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, paged: bool) -> None:
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, tensor, query)
+    _check_device("key", key, query)
+    _check_device("value", value, query)
     if query.dim() != 3 or 0 in query.shape[1:]:
         raise ValueError(f"query must be [tokens, heads, dim], got {list(query.shape)}")
     if key.dim() != (4 if paged else 3) or 0 in key.shape[1:]:
@@ -23,8 +33,10 @@ def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, p
             "key must be [tokens, kv_heads, dim] without a block_table and [blocks, block_size, kv_heads, "
             f"dim] with one, got {list(key.shape)} and {'a' if paged else 'no'} block_table"
         )
-    if value.shape != key.shape:
-        raise ValueError(f"value must have key's shape {list(key.shape)}, got {list(value.shape)}")
+    if value.shape[:-1] != key.shape[:-1] or value.shape[-1] == 0:
+        raise ValueError(
+            f"value must have key's shape {list(key.shape)}, with any head size, got {list(value.shape)}"
+        )
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"key must have query's head size {query.shape[-1]}, got {key.shape[-1]}")
     if query.shape[1] % key.shape[-2]:
@@ -37,22 +49,44 @@ def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, p
         raise ValueError(f"value must have key's dtype {key.dtype}, got {value.dtype}")
 
 
-def checked_batch(
-    rules: Sequence[Visibility], query: torch.Tensor, key: torch.Tensor, block_table: torch.Tensor | None
-) -> Batch:
+def checked_batch(rules: Sequence[Visibility], block_table: Any) -> HostBatch:
     if not isinstance(rules, Sequence) or not all(isinstance(rule, Visibility) for rule in rules):
         raise ValueError("batch must be a sequence of Visibility, such as [Visibility(query_len, key_len)]")
-    batch = Batch.of(rules)
+    if block_table is not None:
+        check_types(block_table=block_table)
+        if block_table.dtype != torch.int32:
+            raise ValueError(f"block_table must be int32, got {block_table.dtype}")
+    return HostBatch.of(rules)
+
+
+def check_fit(
+    batch: HostBatch, query: torch.Tensor, key: torch.Tensor, block_table: torch.Tensor | None
+) -> None:
     if batch.num_rows != len(query):
         raise ValueError(
             f"batch's query_len values add up to {batch.num_rows}, but query has {len(query)} rows"
         )
     if block_table is not None:
-        _check_tensor("block_table", block_table, query)
+        _check_device("block_table", block_table, query)
         _check_block_table(block_table, batch, *key.shape[:2])
     elif (keys := batch.key_starts[-1]) != len(key):
         raise ValueError(f"batch's key_len values add up to {keys}, but key has {len(key)} rows")
-    return batch
+
+
+def check_out(out: Any, query: torch.Tensor, value: torch.Tensor) -> None:
+    check_types(out=out)
+    _check_device("out", out, query)
+    shape = (*query.shape[:2], value.shape[-1])
+    if out.shape != shape or out.dtype != query.dtype:
+        raise ValueError(f"out must be {query.dtype} {list(shape)}, got {out.dtype} {list(out.shape)}")
+    if not out.is_contiguous() and any(
+        size > 1 and not step for size, step in zip(shape, out.stride(), strict=True)
+    ):
+        raise ValueError(f"out must not be an expanded view, got strides {out.stride()}")
+
+
+def shares_memory(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
+    return out.untyped_storage().data_ptr() in [tensor.untyped_storage().data_ptr() for tensor in inputs]
 
 
 def checked_scoring(
@@ -79,16 +113,12 @@ def checked_scoring(
     )
 
 
-def _check_tensor(name: str, tensor: Any, query: torch.Tensor) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise ValueError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+def _check_device(name: str, tensor: torch.Tensor, query: torch.Tensor) -> None:
     if tensor.device != query.device:
         raise ValueError(f"{name} must be on query's device {query.device}, got {tensor.device}")
 
 
-def _check_block_table(table: torch.Tensor, batch: Batch, num_blocks: int, block_size: int) -> None:
-    if table.dtype != torch.int32:
-        raise ValueError(f"block_table must be int32, got {table.dtype}")
+def _check_block_table(table: torch.Tensor, batch: HostBatch, num_blocks: int, block_size: int) -> None:
     width = -(-int(batch.key_lens.max(initial=0)) // block_size)
     if table.dim() != 2 or len(table) != len(batch) or table.shape[1] < width:
         raise ValueError(
@@ -102,7 +132,7 @@ def _check_block_table(table: torch.Tensor, batch: Batch, num_blocks: int, block
             raise ValueError(f"block_table names block {bad[0]}, but key has {num_blocks} blocks")
 
 
-def _seen_blocks(batch: Batch, block_size: int) -> tuple[np.ndarray, np.ndarray]:
+def _seen_blocks(batch: HostBatch, block_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The table entries that hold a key which some row sees. The others may have been freed."""
     seen = to_intervals(batch)
     sequences = np.flatnonzero(batch.query_lens)
@@ -136,9 +166,29 @@ def _per_head(name: str, values: Any, query: torch.Tensor) -> torch.Tensor | Non
     if isinstance(values, np.ndarray):  # whose strides may be negative
         values = values.tolist()
     try:
-        tensor = torch.as_tensor(values, dtype=torch.float32, device=query.device)
+        given = (
+            values
+            if isinstance(values, torch.Tensor)
+            else torch.tensor(values, dtype=torch.float32, device="cpu")
+        )
     except (TypeError, ValueError):
         raise ValueError(f"{expected}, got {values!r}") from None
-    if tensor.shape != (query.shape[1],):
-        raise ValueError(f"{expected}, got shape {list(tensor.shape)}")
-    return tensor.contiguous()
+    if given.shape != (query.shape[1],):
+        raise ValueError(f"{expected}, got shape {list(given.shape)}")
+    if given.is_cpu:
+        _check_numbers(name, given)
+    elif not is_capturing(given.device):
+        _check_on_device(name, given, None if given.is_inference() else given._version)
+    return given.to(query.device, torch.float32).contiguous()
+
+
+def _check_numbers(name: str, values: torch.Tensor) -> None:
+    for number in values.float().tolist():
+        if not math.isfinite(number) and (name, number) != ("sinks", -math.inf):
+            raise ValueError(f"{name} must be finite{' or -inf' * (name == 'sinks')}, got {number}")
+
+
+@lru_cache(maxsize=512)
+def _check_on_device(name: str, values: torch.Tensor, version: int | None) -> None:
+    """Reading waits for the device, so a layer's tensor is read once, and again only if it was written to."""
+    _check_numbers(name, values)

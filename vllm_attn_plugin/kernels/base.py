@@ -1,18 +1,16 @@
 """What every kernel declares and provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 
 from vllm_attn_plugin.kernels.cache import write_cache
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, Layer, Scoring, dtype_name
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.kernels.lowering import Lowering
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape, Scoring, dtype_name
+from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
-
-# run(query, key, value, out, scoring) fills every row of `out`, which has the query's shape.
-Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Scoring], None]
 
 
 class Kernel(ABC):
@@ -33,16 +31,19 @@ class Kernel(ABC):
     # The cache block size to ask an engine for, and the step between the sizes that suit the kernel.
     preferred_block_size: ClassVar[int] = 64
     block_size_step: ClassVar[int] = 16
-    # Whether a graph captured on a uniform batch replays rightly after its `Live` tensors change.
+    # Whether a graph captured on a uniform batch replays rightly after its `DeviceBatch` changes.
     replays_in_graphs: ClassVar[bool] = False
     # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
     ignores_unseen_keys: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        return self.name
 
     @abstractmethod
     def unavailable(self, device: torch.device) -> str | None:
         """Why this kernel cannot run on `device` at all, or None if it can."""
 
-    def refusal(self, layer: Layer, features: Features) -> str | None:
+    def refusal(self, layer: LayerShape, features: Features) -> str | None:
         """Why this kernel cannot run `features` (the layer's and the batch's) on `layer`, or None."""
         if layer.dtype not in self.dtypes:
             return f"it takes {' and '.join(map(dtype_name, self.dtypes))}, not {dtype_name(layer.dtype)}"
@@ -52,7 +53,7 @@ class Kernel(ABC):
         return None
 
     @abstractmethod
-    def lower(self, batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Run:
+    def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         """Do, once, all the work that layers with this batch and shape can share."""
 
     def write_cache(

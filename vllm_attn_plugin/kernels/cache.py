@@ -4,7 +4,7 @@ from math import gcd
 
 import torch
 
-from vllm_attn_plugin.kernels.layer import FP8_DTYPES
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 
 
 def quantise(rows: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:

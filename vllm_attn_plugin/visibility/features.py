@@ -15,6 +15,7 @@ class Feature(Enum):
     SINKS = "sinks"
     ALIBI = "ALiBi"
     FP8 = "an fp8 cache"
+    VALUE_SIZE = "values of another head size than the keys"
 
     # Members are singletons, and sets of them are hashed on every step.
     __hash__ = object.__hash__

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Intervals:
     hi: Ints
 
 
-def to_intervals(batch: Batch) -> Intervals:
-    """Lower a batch whose host arrays are exact."""
+def to_intervals(batch: HostBatch) -> Intervals:
     sequence = np.repeat(np.arange(len(batch)), batch.query_lens)
     position = ranges(batch.key_lens - batch.query_lens, batch.query_lens)
     window = batch.window[sequence]
@@ -41,7 +40,7 @@ def to_intervals(batch: Batch) -> Intervals:
     )
 
 
-def span_bounds(batch: Batch) -> NDArray[np.int32]:
+def span_bounds(batch: HostBatch) -> NDArray[np.int32]:
     """`[2, rows]`: how far down a row's span takes its `lo`, and how far up its `hi`."""
     bounds = np.zeros((2, batch.num_rows), np.int32)
     bounds[0] = np.iinfo(np.int32).max

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_attn_plugin.visibility.batch import UNBOUNDED, Batch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import UNBOUNDED, HostBatch, Ints, ranges
 from vllm_attn_plugin.visibility.features import Feature
 
 # What no piece can express, and why.
@@ -54,8 +54,8 @@ class Pieces:
         return ranges(self.first_row, self.query_lens)
 
 
-def to_pieces(batch: Batch) -> list[Pieces]:
-    """Lower a batch whose host arrays are exact. Rows in no piece see no key."""
+def to_pieces(batch: HostBatch) -> list[Pieces]:
+    """Rows in no piece see no key."""
     if unfit := batch.features & NOT_PIECES.keys():
         raise ValueError(f"batch has no pieces: {NOT_PIECES[next(iter(unfit))]}")
     active = (batch.query_lens > 0) & (batch.key_lens > 0)
@@ -91,7 +91,7 @@ def _plain_band(causal: bool, window: int) -> Band:
 _Cut = tuple[Band, int, int, int]
 
 
-def _cut(batch: Batch, sequence: int) -> Iterator[_Cut]:
+def _cut(batch: HostBatch, sequence: int) -> Iterator[_Cut]:
     key_len, window = int(batch.key_lens[sequence]), int(batch.window[sequence])
     first = key_len - int(batch.query_lens[sequence])
     low, high = np.searchsorted(batch.spans[:, 0], [sequence, sequence + 1])

@@ -37,7 +37,7 @@ def reference_attention(
     """Attention over packed keys, computed in `dtype`. Needs memory for query_len x key_len scores."""
     heads, head_size = query.shape[1:]
     group = heads // key.shape[1]
-    out = torch.zeros(query.shape, dtype=dtype, device=query.device)
+    out = torch.zeros(len(query), heads, value.shape[-1], dtype=dtype, device=query.device)
     query_lens, key_lens = [rule.query_len for rule in batch], [rule.key_len for rule in batch]
     queries, outs = query.to(dtype).split(query_lens), out.split(query_lens)
     keys, values = key.to(dtype).split(key_lens), value.to(dtype).split(key_lens)

@@ -48,9 +48,14 @@ class Visibility:
             object.__setattr__(self, name, value)
 
 
+def _index(value: Any) -> int:
+    # Under `torch.compile`, `operator.index` would tie the graph to one length.
+    return value if type(value) is int else operator.index(value)
+
+
 def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     try:
-        number = operator.index(value)
+        number = _index(value)
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
@@ -70,7 +75,7 @@ def checked_flag(name: str, value: Any) -> bool:
 
 def _ordered_spans(spans: Iterable[tuple[int, int]], key_len: int) -> tuple[tuple[int, int], ...]:
     try:
-        ordered = sorted((operator.index(start), operator.index(end)) for start, end in spans)
+        ordered = sorted((_index(start), _index(end)) for start, end in spans)
     except (TypeError, ValueError):
         raise ValueError(f"spans must be (start, end) pairs of integers, got {spans!r}") from None
     for start, end in ordered:

@@ -5,7 +5,7 @@ import pytest
 def omni(monkeypatch):
     """The real vllm-omni, as yet without our plugin."""
     pytest.importorskip("vllm_omni")
-    from tests.diffusion.omni.host import Omni
+    from tests.diffusion.omni.harness import Omni
 
     return Omni(monkeypatch)
 

@@ -12,9 +12,9 @@ import torch
 from tests.diffusion.oracle import SCALE, additive, expected, random_inputs, span_mask
 from tests.support import checkpoints
 from tests.support.capabilities import capabilities, prove, walk
-from tests.support.host import RealLayer, common_metadata, configure, plugin  # noqa: F401
+from tests.support.layers import RealLayer, common_metadata, configure, plugin  # noqa: F401
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
 
 LENGTH, REAL = 12, 7
 PAGED = {"diffusion_kv_mode": "paged_scheduler", "diffusion_kv_max_rows_per_request": 1}

@@ -45,7 +45,7 @@ def on_reference(model, run, mask):
 def test_hidream_o1_matches_the_reference_with_spans_and_with_its_additive_mask(served, tmp_path):
     from vllm_omni.diffusion.models.hidream_o1_image import pipeline_hidream_o1_image as pipeline
 
-    from tests.diffusion.omni.host import on_ranks
+    from tests.diffusion.omni.harness import on_ranks
     from tests.support.capabilities import prove
 
     def work(rank):

@@ -15,7 +15,7 @@ from tests.diffusion.oracle import (
     span_mask,
 )
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 
 EDGES = [63, 64, 65, 127, 128, 129]
 

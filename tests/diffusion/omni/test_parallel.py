@@ -22,7 +22,7 @@ def in_two_ranks(served, tmp_path):
     """Calls `work(layer, rank)` in each rank."""
     from vllm_omni.diffusion.attention.layer import Attention
 
-    from tests.diffusion.omni.host import on_ranks
+    from tests.diffusion.omni.harness import on_ranks
 
     def run(work, **degrees):
         def worker(rank):

@@ -5,7 +5,7 @@ import torch
 
 from tests.diffusion.oracle import assert_matches, expected, random_inputs, span_mask
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.selection import FallbackError
+from vllm_attn_plugin.kernels.route import FallbackError
 
 OURS = "vllm_attn_plugin.diffusion.backend"
 STOCK = "vllm_omni.diffusion.attention.backends"
@@ -67,15 +67,16 @@ def test_off_changes_nothing(omni):
 
 
 def test_one_line_says_what_was_chosen_even_if_loaded_twice_and_late(omni, monkeypatch):
-    from vllm_attn_plugin.diffusion import choice, entry_points
+    from vllm_attn_plugin import entry_points
+    from vllm_attn_plugin.engine.log import logger
 
     omni.start("off", platform="xpu")
     assert server(omni.layer()) == "flash_attn"  # the selector remembers this
     lines = []
-    monkeypatch.setattr(choice.logger, "info_once", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(logger, "info_once", lambda text, *values: lines.append(text % values))
     monkeypatch.delenv(settings.BACKEND_VARIABLE)
-    entry_points.register()
-    entry_points.register()
+    entry_points.register_diffusion()
+    entry_points.register_diffusion()
     assert server(omni.layer()) == server(omni.layer()) == "torch"
     (line,) = lines
     assert "our torch kernel, because vllm-omni's XPU flash backend ignores spans" in line
@@ -134,7 +135,7 @@ def test_a_layer_that_the_kernel_cannot_run_is_reported_when_it_is_built(omni):
 def test_the_real_xpu_platform_selects_us(omni, monkeypatch, asked, wanted):
     from vllm_omni.platforms import current_omni_platform
 
-    from vllm_attn_plugin.diffusion import entry_points
+    from vllm_attn_plugin import entry_points
 
     # Importing the platform changes both of these.
     monkeypatch.setattr(torch.accelerator, "get_memory_info", torch.accelerator.get_memory_info)
@@ -148,5 +149,5 @@ def test_the_real_xpu_platform_selects_us(omni, monkeypatch, asked, wanted):
     monkeypatch.setattr(current_omni_platform, "__class__", OnCpu)
     monkeypatch.setattr(torch.xpu, "get_device_capability", lambda: {"architecture": 0})
     monkeypatch.setenv("DIFFUSION_ATTENTION_BACKEND", asked or "auto")
-    entry_points.register()
+    entry_points.register_diffusion()
     assert server(omni.layer()) == wanted

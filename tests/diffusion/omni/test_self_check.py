@@ -6,8 +6,9 @@ import torch
 from tests.diffusion.oracle import SCALE, assert_matches, expected, random_inputs, span_mask
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels import self_check
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.checks import self_check
+from vllm_attn_plugin.diffusion import lowering
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 
 SPANS = [[(3, 6)]]
 on_vendors = pytest.mark.only_on("ascend", "xpu")
@@ -15,7 +16,7 @@ on_vendors = pytest.mark.only_on("ascend", "xpu")
 
 @pytest.fixture(autouse=True)
 def nothing_has_passed(monkeypatch):
-    monkeypatch.setattr(self_check, "_passed", set())
+    monkeypatch.setattr(lowering, "SELF_CHECK", self_check.SelfCheck())
 
 
 def is_right(omni, **options):
@@ -27,7 +28,7 @@ def is_right(omni, **options):
 def test_a_right_kernel_is_checked_once_before_any_forward(served, monkeypatch):
     with torch.device("meta"):  # as vllm-omni builds a model that it will shard
         served.layer()
-    assert self_check._passed
+    assert lowering.SELF_CHECK.passed
     monkeypatch.delattr(self_check, "Trial")
     assert is_right(served)
     keep = torch.arange(8)[None] % 2 == 0  # causal rows that share keys, which takes pages

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.ascend import KERNEL, availability
-from vllm_attn_plugin.kernels.selection import FallbackError
+from vllm_attn_plugin.kernels.ascend import availability
+from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
+from vllm_attn_plugin.kernels.route import FallbackError
 
 CPU = torch.device("cpu")
 ROWS = torch.ones(2, 1, 16, dtype=torch.float16)

@@ -1,16 +1,16 @@
 """What a layer costs, counted through the stand-in."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.lowering import lowered
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels.ascend import KERNEL, operators
-from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.plan import Plan
-from vllm_attn_plugin.visibility.batch import Batch, Live
+from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.kernels.ascend import operators
+from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
+from vllm_attn_plugin.visibility.batch import HostBatch
+from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 pytestmark = pytest.mark.only_on("ascend")
 
@@ -74,17 +74,16 @@ class Recorder(TorchFunctionMode):
 
 
 def run_layer(plan, inputs):
-    out = torch.empty_like(inputs.query)
+    operands = inputs.operands()
     with Recorder() as recorder:
-        plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
-    assert mismatch(out, inputs.reference()) is None
+        plan.run(operands)
+    assert mismatch(operands.out, inputs.reference()) is None
     return recorder
 
 
 def prepare(case, rules=None):
     inputs = Inputs.of(case, torch.float16, CPU, FINITE_POISON)
-    layer = case.layer(torch.float16, CPU)
-    return Plan(rules or Batch.of(case.batch), layer, inputs.block_table, KERNEL, strict=True), inputs
+    return lowered(KERNEL, rules or HostBatch.of(case.batch), inputs), inputs
 
 
 @pytest.mark.parametrize(("case", "calls"), CALLS, ids=[case.topic for case, _ in CALLS])
@@ -101,10 +100,9 @@ def test_a_layer_makes_its_few_calls_on_the_keys_in_place_and_reads_nothing_back
 
 def test_flags_on_the_device_are_read_by_the_plan_and_by_no_layer(npu):
     case = Case("mixed flags", mixed())
-    rules = Batch.of(case.batch)
-    on_device = replace(rules, causal=~rules.causal, live=Live(causal=torch.from_numpy(rules.causal)))
+    on_device = DeviceBatch.of(HostBatch.of(case.batch), CPU)
     with Recorder() as lowering:
-        Plan(on_device, case.layer(torch.float16, CPU), torch.zeros(8, 3, dtype=torch.int32), KERNEL, True)
+        KERNEL.lower(on_device, case.layer(torch.float16, CPU), torch.zeros(8, 3, dtype=torch.int32))
     assert "cpu" in lowering.names
     assert not run_layer(*prepare(case, on_device)).names & HOST_READS
     assert len(npu.calls) == 2

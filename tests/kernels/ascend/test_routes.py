@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.ascend import KERNEL, limits
-from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.layer import Scoring
-from vllm_attn_plugin.kernels.selection import FallbackError
+from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
+from vllm_attn_plugin.kernels.route import FallbackError
+from vllm_attn_plugin.kernels.shape import Scoring
 
 pytestmark = pytest.mark.only_on("ascend")
 

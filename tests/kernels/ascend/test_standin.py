@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels.ascend import KERNEL
-from vllm_attn_plugin.kernels.conformance.case import Case, check
+from vllm_attn_plugin.checks.case import Case, check
+from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 
 pytestmark = pytest.mark.only_on("ascend")
 

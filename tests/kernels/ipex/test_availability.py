@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 
 MODULE = "intel_extension_for_pytorch"
 

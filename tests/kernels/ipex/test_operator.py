@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
 
 pytestmark = pytest.mark.only_on("ipex")
 

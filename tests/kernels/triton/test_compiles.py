@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import torch
 
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels.conformance.case import Case, Inputs
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.checks.case import Case, Inputs
+from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.triton import tuning
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.visibility.batch import HostBatch
 
 EVERY_OPTION = {"softcap": 5.0, "sinks": True, "alibi": True, "fp8": torch.float8_e5m2, "block_size": 48}
 # The target, the family of its tiles, the layer, and the card's shared memory in KiB.
@@ -39,10 +39,10 @@ def shared_memory_of_programs(target, family, options):
     )
     case, cpu = Case("", (Visibility(9, 9, window=4, prefix=2),), **options), torch.device("cpu")
     inputs = Inputs.of(case, torch.bfloat16, cpu)
-    run = get_kernel("triton").lower(
-        Batch.of(case.batch), case.layer(torch.bfloat16, cpu), inputs.block_table
+    lowering = get_kernel("triton").lower(
+        HostBatch.of(case.batch), case.layer(torch.bfloat16, cpu), inputs.block_table
     )
-    run(inputs.query, inputs.key, inputs.value, inputs.query, inputs.scoring)
+    lowering.run(inputs.operands())
     return sizes
 
 

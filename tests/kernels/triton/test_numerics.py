@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.conformance.catalogue import CASES
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, dtype_name
+from vllm_attn_plugin.checks.case import Case, Inputs, mismatch
+from vllm_attn_plugin.checks.catalogue import CASES
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 

@@ -6,25 +6,33 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility
+from vllm_attn_plugin.checks.case import Case, Inputs, mismatch
 from vllm_attn_plugin.cli.bench.metadata import common_metadata
-from vllm_attn_plugin.engine.step import LayerRule, Step
-from vllm_attn_plugin.kernels.conformance.case import Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.lowering import Operands
+from vllm_attn_plugin.kernels.route import choose_route, get_kernel
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.kernels.triton.cache_write import write_cache
+from vllm_attn_plugin.models.spec import MaskRule
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 SEQUENCES, BLOCK, BLOCKS, HEAD_SIZE = 4, 16, 80, 64
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def captured(run, device):
-    run()
+def run(step, operands, window=None):
+    mask, shape = MaskRule(window=window), LayerShape.of(*operands[:3], operands.scoring)
+    route = choose_route(get_kernel("triton"), shape, mask.features, strict=True)
+    step.lowering(mask, shape, route).run(operands)
+
+
+def captured(layer, device):
+    layer()
     if device.type == "cpu":
-        return run
+        return layer
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run()
+        layer()
     return graph.replay
 
 
@@ -50,8 +58,7 @@ def test_a_replay_sees_new_lengths_tables_flags_and_padding(device, rows, window
 
     def layer():
         kernel.write_cache(new_key, new_value, key, value, slots, scoring)
-        plan, _ = step.plan(LayerRule(True, window), Layer.of(query, key, scoring), kernel, strict=True)
-        plan.run(query, key, value, out, scoring)
+        run(step, Operands(query, key, value, out, scoring), window)
 
     replay = captured(layer, device)
     for lengths, flags in (
@@ -85,17 +92,14 @@ def test_a_replay_sees_new_lengths_tables_flags_and_padding(device, rows, window
 def test_a_replay_sees_new_fp8_scales(device):
     inputs = Inputs.of(Case("", (Visibility(1, 40),), fp8=torch.float8_e5m2), torch.float16, device)
     scales, out = torch.ones(2, device=device), torch.empty_like(inputs.query)
-    scoring = replace(inputs.scoring, k_scale=1.0, v_scale=1.0, live_scales=tuple(scales))
+    scoring = replace(inputs.scoring, k_scale=1.0, v_scale=1.0, device_scales=tuple(scales))
     rows, stored = torch.full((1, 2, 64), 3.0).to(inputs.query), torch.zeros(2, 1, 1, 2, 64).to(inputs.key)
     step, slot = Step.of(common_metadata(inputs.case.batch, 128, device)), torch.tensor([0], device=device)
     step.block_table = inputs.block_table
 
     def layer():
         write_cache(rows, rows, *stored, slot, scoring)
-        kernel, shape = get_kernel("triton"), Layer.of(inputs.query, inputs.key, scoring)
-        step.plan(LayerRule(True), shape, kernel, True)[0].run(
-            inputs.query, inputs.key, inputs.value, out, scoring
-        )
+        run(step, Operands(inputs.query, inputs.key, inputs.value, out, scoring))
 
     replay = captured(layer, device)
     scales.copy_(torch.tensor([inputs.scoring.k_scale, inputs.scoring.v_scale]))
@@ -137,11 +141,9 @@ def test_a_step_never_waits_for_the_device(device, batch):
     inputs = Inputs.of(Case("", batch), torch.bfloat16, device)
     common, out = common_metadata(batch, 128, device), torch.empty_like(inputs.query)
     common.causal = torch.ones(len(batch), dtype=torch.int32, device=device)
-    layer = Layer.of(inputs.query, inputs.key, inputs.scoring)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        plan, _ = Step.of(common).plan(LayerRule(decoder=True), layer, get_kernel("triton"), strict=True)
-        plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
+        run(Step.of(common), Operands(inputs.query, inputs.key, inputs.value, out, inputs.scoring))
         with pytest.raises(RuntimeError, match="synchronizing"):
             out.cpu()
     finally:

@@ -4,30 +4,21 @@ from dataclasses import replace
 
 import torch
 
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.kernels.plan import Plan
-from vllm_attn_plugin.kernels.selection import get_kernel
-from vllm_attn_plugin.visibility.batch import Batch, Live
+from tests.support.lowering import lowered, result_of
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.visibility.batch import HostBatch
+from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 CPU, HALF = torch.device("cpu"), torch.float16
 
 
-def live_batch(rules, flags=None, device=CPU):
+def device_batch(rules, flags=None, device=CPU):
     """With `flags`, a dtype, only a tensor knows which sequences are causal."""
-    batch = Batch.of(rules)
-    starts, key_lens = (
-        torch.tensor(a, dtype=torch.int32).to(device) for a in (batch.query_starts, batch.key_lens)
-    )
+    batch = DeviceBatch.of(on_host := HostBatch.of(rules), device)
     if flags is None:
-        return replace(batch, live=Live(starts, key_lens))
-    live = Live(starts, key_lens, torch.tensor(batch.causal).to(device, flags), host_key_lens_exact=False)
-    return replace(batch, causal=batch.causal | True, live=live)
+        return batch
+    return replace(batch, causal=torch.tensor(on_host.causal).to(device, flags), bounds_are_exact=False)
 
 
 def run_step(batch, inputs):
-    """Plan and run, strictly, as a layer's `forward` does."""
-    layer = Layer.of(inputs.query, inputs.key, inputs.scoring)
-    out = torch.full_like(inputs.query, torch.nan)
-    plan = Plan(batch, layer, inputs.block_table, get_kernel("xpu"), strict=True)
-    plan.run(inputs.query, inputs.key, inputs.value, out, inputs.scoring)
-    return out
+    return result_of(lowered(get_kernel("xpu"), batch, inputs), inputs)

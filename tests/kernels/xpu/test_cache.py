@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
-from vllm_attn_plugin.kernels.layer import Scoring
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import Scoring
 
 pytestmark = pytest.mark.only_on("xpu")
 

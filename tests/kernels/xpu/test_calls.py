@@ -9,16 +9,15 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.kernels.xpu.steps import CPU, HALF, live_batch, run_step
+from tests.kernels.xpu.steps import CPU, HALF, device_batch, run_step
 from tests.support.strategies import batches
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels import selection
-from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.selection import FallbackError, get_kernel
-from vllm_attn_plugin.kernels.self_check import self_check
+from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.checks.self_check import SelfCheck
+from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.kernels.xpu import operators
-from vllm_attn_plugin.visibility.batch import Batch
-from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
+from vllm_attn_plugin.visibility.batch import HostBatch
 
 pytestmark = pytest.mark.only_on("xpu")
 
@@ -118,7 +117,7 @@ def cases(draw):
         block_size=draw(st.sampled_from([16, 32, 64, 128])),
         sinks=draw(st.sampled_from([False, False, True])),
     )
-    return case, Batch.of(rules) if source == "rules" else live_batch(
+    return case, HostBatch.of(rules) if source == "rules" else device_batch(
         rules, None if source == "engine" else source
     )
 
@@ -165,13 +164,11 @@ def test_the_rest_goes_to_triton_with_one_warning(calls, caplog, rule, options, 
 
 def test_a_build_with_fewer_kernels_is_an_error_that_the_self_check_mends(monkeypatch, caplog):
     monkeypatch.setattr("xpu_standin.compiled.has_decode", lambda *configuration: False)
-    monkeypatch.setattr(selection, "_faults", {})
     with pytest.raises(RuntimeError, match="lacks an attention kernel"):
         run(STEP)
-    kernel, causal = get_kernel("xpu"), frozenset([Feature.CAUSAL])
     layer = Case("test", STEP, heads=1, kv_heads=1).layer(HALF, CPU)
-    self_check(kernel, layer, causal, strict=False)
-    assert selection.route(kernel, layer, causal, strict=False).name == "triton"
+    route = SelfCheck().route(get_kernel("xpu"), LayerSpec.of(layer, MaskRule()), CPU, strict=False)
+    assert route.kernel.name == "triton"
     assert "lacks an attention kernel" in caplog.text
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.kernels.xpu.steps import CPU, HALF, live_batch, run_step
+from tests.kernels.xpu.steps import CPU, HALF, device_batch, run_step
 from vllm_attn_plugin import Visibility
-from vllm_attn_plugin.kernels.conformance.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
 from vllm_attn_plugin.kernels.xpu import operators
 
 pytestmark = pytest.mark.only_on("xpu")
@@ -34,7 +34,7 @@ def mixed_step(head_size, window):
 def test_mixed_flags_take_two_calls(calls, head_size, window, flags):
     assert not operators.takes("dynamic_causal")
     inputs = mixed_step(head_size, window)
-    assert mismatch(run_step(live_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
+    assert mismatch(run_step(device_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
     assert [call.key_address for call in calls] == [inputs.key.data_ptr()] * 2
 
 
@@ -46,7 +46,7 @@ def test_nothing_is_read_from_the_device(head_size, window, flags):
     tensors = {name: getattr(inputs, name).to(meta) for name in ("query", "key", "value", "block_table")}
     with torch.library._scoped_library("_vllm_fa2_C", "FRAGMENT") as library:
         library.impl("varlen_fwd", lambda q, *others: launches.append(q) or [q, q], "Meta")
-        run_step(live_batch(inputs.case.batch, flags, meta), replace(inputs, **tensors))
+        run_step(device_batch(inputs.case.batch, flags, meta), replace(inputs, **tensors))
     assert len(launches) == 2
 
 
@@ -60,7 +60,7 @@ def test_a_captured_graph_follows_flags_lengths_tables_and_padding(head_size, wi
     cache = torch.zeros(8, 64, 1, 2 * head_size, dtype=HALF)
     table = torch.zeros(3, 4, dtype=torch.int32)
     buffers = replace(first, key=cache[..., :head_size], value=cache[..., head_size:], block_table=table)
-    batch = live_batch(first.case.batch, flags)
+    batch = device_batch(first.case.batch, flags)
     # Like a device's graph, this keeps the operators and their tensors, and none of the Python.
     graph = make_fx(lambda query: run_step(batch, replace(buffers, query=query)))(first.query)
 
@@ -72,9 +72,9 @@ def test_a_captured_graph_follows_flags_lengths_tables_and_padding(head_size, wi
             (rows, 40, flipped or not flags),
             (0, 0, True),
         )
-        now = live_batch(later.case.batch, flags).live
+        now = device_batch(later.case.batch, flags)
         for name in ("query_starts", "key_lens", "causal")[: 3 if flags else 2]:
-            getattr(batch.live, name).copy_(getattr(now, name))
+            getattr(batch, name).copy_(getattr(now, name))
         table[:, :3] = later.block_table
         cache[: len(later.key)] = torch.cat([later.key, later.value], -1)
         out = graph(torch.cat([later.query, torch.full_like(later.query[:rows], torch.nan)]))
@@ -107,13 +107,12 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("window", "causal", "edges"), [(None, True, (-1, -1)), (5, False, (4, 4))])
 def test_one_launch_where_the_wrapper_has_dynamic_causal(launches, flags, window, causal, edges):
     inputs = mixed_step(256, window)
-    assert mismatch(run_step(live_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
+    assert mismatch(run_step(device_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
     assert launches == [(causal, edges, torch.int32)]
 
 
 def test_a_drafters_keys_may_outrun_the_hosts_lengths():
     inputs = step(512, None, (3, 65, False), (2, 21, False))
-    batch = live_batch(inputs.case.batch)
-    live = replace(batch.live, host_key_lens_exact=False, most_keys=65)
-    stale = replace(batch, key_lens=batch.key_lens - 1, live=live)
+    batch = device_batch(inputs.case.batch)
+    stale = replace(batch, key_bounds=batch.key_bounds - 1, bounds_are_exact=False, most_keys=65)
     assert mismatch(run_step(stale, inputs), inputs.reference()) is None

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from tests.kernels.xpu.steps import CPU, HALF
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.kernels.xpu import compiled, operators
-from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.xpu import inventory, operators
 
 pytestmark = pytest.mark.only_on("xpu")
 
@@ -55,12 +54,12 @@ def test_our_table_agrees_with_the_standin():
     from xpu_standin.compiled import has_decode, has_prefill
 
     for size, group, block, sinks in product(range(8, 513, 8), (8, 9), (None, 16, 32, 64, 128), BOTH):
-        layer = Layer(CPU, HALF, HALF, group, 1, size, block, frozenset([Feature.SINKS] * sinks))
-        for mask in compiled.Mask:
-            flags = (layer.paged, mask is compiled.Mask.CAUSAL, mask is compiled.Mask.WINDOW, sinks)
-            assert compiled.has_prefill(layer, mask) == has_prefill(size, *flags), (layer, mask)
+        layer = LayerShape(CPU, HALF, HALF, group, 1, size, size, block, sinks=sinks)
+        for mask in inventory.Mask:
+            flags = (layer.paged, mask is inventory.Mask.CAUSAL, mask is inventory.Mask.WINDOW, sinks)
+            assert inventory.has_prefill(layer, mask) == has_prefill(size, *flags), (layer, mask)
         for windowed in BOTH * layer.paged:
-            assert compiled.has_decode(layer, windowed) == has_decode(group, size, block, windowed, sinks), (
+            assert inventory.has_decode(layer, windowed) == has_decode(group, size, block, windowed, sinks), (
                 layer
             )
 

@@ -7,17 +7,17 @@ from fnmatch import fnmatch
 
 import torch
 
-from vllm_attn_plugin.cli.bench import attention, diffusion, generation, metadata, pieces
+from vllm_attn_plugin.cli.bench import attention, diffusion, generation, metadata, pieces, plan
 from vllm_attn_plugin.cli.bench.contest import Workload
 from vllm_attn_plugin.cli.bench.timing import PeerResult, Result, measure
-from vllm_attn_plugin.cli.hosts import chosen_device, device_name, usable_kernel
+from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel
 from vllm_attn_plugin.cli.output import Report, UsageError, progress, table
 from vllm_attn_plugin.cli.packages import installed_versions
 from vllm_attn_plugin.kernels import flash_pieces
-from vllm_attn_plugin.kernels.selection import default_kernel
+from vllm_attn_plugin.kernels.route import default_kernel
 
 WORKLOADS = [
-    each for group in (attention, pieces, diffusion, metadata, generation) for each in group.WORKLOADS
+    each for group in (attention, pieces, diffusion, metadata, plan, generation) for each in group.WORKLOADS
 ]
 
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.bench.contest import Call, Contest, Peer, Workload
 from vllm_attn_plugin.cli.bench.problem import spread
-from vllm_attn_plugin.cli.hosts import load_vllm
+from vllm_attn_plugin.cli.machine import load_vllm
 from vllm_attn_plugin.kernels.base import Kernel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,16 +7,18 @@ import torch
 
 from vllm_attn_plugin.cli.bench.contest import Contest, Workload
 from vllm_attn_plugin.cli.bench.problem import spread
-from vllm_attn_plugin.engine.step import LayerRule, Step
+from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.kernels.route import choose_route
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.models.spec import MaskRule
+from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.rule import Visibility
 
 
 def common_metadata(rules: tuple[Visibility, ...], block_size: int, device: torch.device) -> SimpleNamespace:
     """The fields of vLLM's `CommonAttentionMetadata` that a step reads."""
-    batch = Batch.of(rules)
+    batch = HostBatch.of(rules)
     starts, key_lens = (torch.from_numpy(array).int() for array in (batch.query_starts, batch.key_lens))
     longest = int(key_lens.max())
     return SimpleNamespace(
@@ -44,9 +46,11 @@ def _decodes(count: int) -> tuple[Visibility, ...]:
 
 
 def _contest(rules: tuple[Visibility, ...], kernel: Kernel, device: torch.device) -> Contest:
-    layer = Layer(device, torch.bfloat16, torch.bfloat16, 32, 8, 128, kernel.preferred_block_size)
+    layer = LayerShape(device, torch.bfloat16, torch.bfloat16, 32, 8, 128, 128, kernel.preferred_block_size)
     common = common_metadata(rules, kernel.preferred_block_size, device)
-    return Contest(lambda: Step.of(common).plan(LayerRule(decoder=True), layer, kernel, strict=True), [])
+    mask = MaskRule()
+    route = choose_route(kernel, layer, mask.features, strict=True)
+    return Contest(lambda: Step.of(common).lowering(mask, layer, route), [])
 
 
 def _workload(name: str, rules: tuple[Visibility, ...]) -> Workload:

@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from vllm_attn_plugin.checks.case import shuffled_pages
 from vllm_attn_plugin.cli.bench.contest import Call
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.conformance.case import shuffled_pages
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
-from vllm_attn_plugin.kernels.plan import Plan
-from vllm_attn_plugin.visibility.batch import Batch
+from vllm_attn_plugin.kernels.lowering import Lowering, Operands
+from vllm_attn_plugin.kernels.route import choose_route
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.rule import Visibility
 
 
@@ -45,7 +46,7 @@ class Problem:
 
     def __init__(self, shape: Shape, kernel: Kernel, device: torch.device) -> None:
         self.shape, self.kernel, self.device = shape, kernel, device
-        self.batch = Batch.of(shape.batch)
+        self.batch = HostBatch.of(shape.batch)
         table, slots, blocks = shuffled_pages(self.batch.key_lens.tolist(), shape.block_size)
         self.block_table, self._slots = table.to(device), slots.to(device)
         random = torch.Generator(device).manual_seed(0)
@@ -61,17 +62,19 @@ class Problem:
     def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.key.flatten(0, 1)[self._slots], self.value.flatten(0, 1)[self._slots]
 
-    def plan(self, paged: bool = True) -> Plan:
-        layer = Layer.of(self.query, self.key if paged else self.packed[0], self.scoring)
-        return Plan(replace(self.batch), layer, self.block_table if paged else None, self.kernel, strict=True)
+    def plan(self, paged: bool = True) -> Lowering:
+        shape = LayerShape.of(self.query, *((self.key, self.value) if paged else self.packed), self.scoring)
+        batch = replace(self.batch)  # without its cached properties
+        route = choose_route(self.kernel, shape, batch.features, strict=True)
+        return route.lower(batch, shape, self.block_table if paged else None)
 
     def ours(self, paged: bool = True) -> Call:
-        """The whole call that a layer makes, with the step's plan already lowered."""
-        plan, out = self.plan(paged), torch.empty_like(self.query)
+        """The whole call that a layer makes, with the step's batch already lowered."""
+        lowering, out = self.plan(paged), torch.empty_like(self.query)
         key, value = (self.key, self.value) if paged else self.packed
 
         def call() -> torch.Tensor:
-            plan.run(self.query, key, value, out, self.scoring)
+            lowering.run(Operands(self.query, key, value, out, self.scoring))
             return out
 
         return call

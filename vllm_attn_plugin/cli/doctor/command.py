@@ -36,7 +36,6 @@ def run(arguments: Namespace) -> Report:
     decided = "starts" in engine.answers and "unavailable" in kernels.answers
     if not decided and (engine.timed_out or kernels.timed_out):
         warnings.append(f"Importing took over {arguments.time_limit} s. Try again, or raise --time-limit.")
-    purposes = engine.answers.get("patches", {})
     data = {
         "versions": versions,
         "devices": kernels.answers.get("devices", []),
@@ -49,8 +48,8 @@ def run(arguments: Namespace) -> Report:
         "platform": engine.answers.get("platform"),
         "other_platform_plugins": plugins.other_platform_plugins(),
         "patches": {
-            name: {"active": engine.answers.get(f"patch {name}"), "purpose": purpose}
-            for name, purpose in purposes.items()
+            name: {"active": engine.answers.get(f"patch {name}"), **stated}
+            for name, stated in engine.answers.get("patches", {}).items()
         },
         "warnings": warnings,
         "problems": problems,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
-from vllm_attn_plugin.engine.entry_points import PLUGIN_NAME
+from vllm_attn_plugin.settings import PLUGIN_NAME
 
 GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.output import one_line
+from vllm_attn_plugin.entry_points import CPU_PATCHES, DIFFUSION_PATCHES, PATCH_PACKAGES
+from vllm_attn_plugin.patching.registry import installed, patches_in
 
 Answers = Iterator[dict[str, Any]]
 _MARK = "vllm-attn answer: "
@@ -48,8 +50,8 @@ def ask(probe: Callable[[], Answers], seconds: float) -> Findings:
 def kernels() -> Answers:
     import torch
 
-    from vllm_attn_plugin.cli.hosts import chosen_device, device_name
-    from vllm_attn_plugin.kernels.selection import default_kernel, get_kernel
+    from vllm_attn_plugin.cli.machine import chosen_device, device_name
+    from vllm_attn_plugin.kernels.route import default_kernel, get_kernel
 
     device = chosen_device(None)
     count = torch.get_device_module(device).device_count()
@@ -72,27 +74,29 @@ def engine() -> Answers:
     load_general_plugins()
     if not current_platform.device_type:
         raise RuntimeError(_why_no_platform())
-    if "vllm_attn_plugin.engine.hooks" not in sys.modules:  # switched off, or shut out
+    if not any(patch.name == "start_up" for patch in installed()):  # switched off, or shut out
         yield {"starts": True, "patches": {}}
         return
 
     from vllm_attn_plugin.engine import compat
-    from vllm_attn_plugin.engine.platforms.host import Host, current_host
-    from vllm_attn_plugin.patches.registry import PATCHES
+    from vllm_attn_plugin.engine.policy import Policy, current_policy
 
-    if platform.__name__ == "CpuPluginPlatform" and (
-        problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU")
-    ):
+    on_our_cpu = platform.__name__ == "CpuPluginPlatform"
+    if on_our_cpu and (problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU")):
         raise compat.UnsupportedEngineError(problem)
-    purposes = {patch.name: patch.purpose for patch in PATCHES}
-    yield {"starts": True, "auto_serves": type(current_host()) is not Host, "patches": purposes}
+    patches = {patch.name: patch for package in PATCH_PACKAGES for patch in patches_in(package)}
+    fields = ("purpose", "reason", "scope", "exit")
+    stated = {name: {field: getattr(patch, field) for field in fields} for name, patch in patches.items()}
+    yield {"starts": True, "auto_serves": type(current_policy()) is not Policy, "patches": stated}
+    # The CPU's worker and vllm-omni install theirs later.
+    later = [*patches_in(DIFFUSION_PATCHES), *(patches_in(CPU_PATCHES) if on_our_cpu else ())]
     # Those that import a model are the slowest to ask.
-    for patch in sorted(PATCHES, key=lambda patch: "executor.models" in next(iter(patch.edits))):
-        yield {f"patch {patch.name}": patch.is_active()}
+    for patch in sorted(patches.values(), key=lambda patch: "executor.models" in next(iter(patch.edits))):
+        yield {f"patch {patch.name}": patch in (*installed(), *later) and patch.is_active()}
 
 
 def _why_no_platform() -> str:
-    from vllm_attn_plugin.engine.platforms.detection import device_files
+    from vllm_attn_plugin.platforms.detection import device_files
 
     if files := device_files():
         return (

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.cli.hosts import chosen_device, device_name, usable_kernel
+from vllm_attn_plugin.checks.catalogue import CASES
+from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel
 from vllm_attn_plugin.cli.output import Report, progress, table
 from vllm_attn_plugin.cli.verify import bug_report
 from vllm_attn_plugin.cli.verify.sweep import Failure, smallest, sweep
-from vllm_attn_plugin.kernels.conformance.catalogue import CASES
-from vllm_attn_plugin.kernels.layer import FLOAT_DTYPES, dtype_name
-from vllm_attn_plugin.kernels.selection import get_kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
 
 # With imports, and a last case that has to compile, this keeps a run under a minute.
 QUICK_SECONDS = 35

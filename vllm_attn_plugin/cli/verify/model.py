@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from vllm_attn_plugin.cli.hosts import engine_arguments, load_vllm
+from vllm_attn_plugin.cli.machine import engine_arguments, load_vllm
 from vllm_attn_plugin.cli.output import Report, UsageError, one_line, progress, table
 from vllm_attn_plugin.cli.verify import bug_report
 

@@ -29,7 +29,9 @@ def inputs_for(config: Any, tokenizer: Any) -> Iterator[Input]:
         yield _audio(model)
         return
     room = min(model.max_model_len, MOST_TOKENS) - ANSWER_TOKENS
-    windows = {kind.rule.window for kind in kinds if kind.rule.window and kind.rule.window < room}
+    windows = {
+        kind.spec.mask.window for kind in kinds if kind.spec.mask.window and kind.spec.mask.window < room
+    }
     longest = min(max([LONG, *(window + LONG for window in windows)]), room)
     ordinary = np.setdiff1d(np.arange(min(model.get_vocab_size(), 20_000)), tokenizer.all_special_ids)
     tokens = np.random.default_rng(0).choice(ordinary, longest).tolist()
@@ -38,7 +40,7 @@ def inputs_for(config: Any, tokenizer: Any) -> Iterator[Input]:
     yield Input(f"a long prompt{beyond}", {"prompt_token_ids": tokens})
     if config.cache_config.enable_prefix_caching and model.runner_type == "generate":
         yield Input("a cached prefix", {"prompt_token_ids": tokens[:-SHORT] + tokens[:SHORT]})
-    if any(Feature.SPANS in kind.features for kind in kinds) and model.runner_type == "generate":
+    if any(Feature.SPANS in kind.spec.features for kind in kinds) and model.runner_type == "generate":
         yield _image(model)
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_attn_plugin.checks.case import Case, check
+from vllm_attn_plugin.checks.catalogue import CASES
+from vllm_attn_plugin.checks.trial import Trial
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.conformance.case import Case, check
-from vllm_attn_plugin.kernels.conformance.catalogue import CASES
-from vllm_attn_plugin.kernels.self_check.trial import Trial
 
 PROGRESS_SECONDS = 5
 # A quick sweep leaves out cases with more multiply-adds than this. Their reference takes too long.

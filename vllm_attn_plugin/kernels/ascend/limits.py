@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.batch import Ints, starts_of
 from vllm_attn_plugin.visibility.pieces import Band, Pieces
 
 MAX_HEADS = 256
 MAX_HEAD_SIZE = 768
+# The one pair of unequal key and value sizes that the inference operator takes.
+UNEQUAL_SIZES = (192, 128)
 MAX_TOKENS = 1_000_000  # query rows in one call, and likewise packed keys
 MAX_INFERENCE_SEQUENCES = 4096
 MAX_TRAINING_SEQUENCES = 1024
@@ -18,12 +20,13 @@ BLOCK_SIZE = 128
 BLOCK_SIZES = (128, 256, 384, 512)
 
 
-def suits_inference(layer: Layer) -> bool:
+def suits_inference(layer: LayerShape) -> bool:
     """Whether the inference operator, the only one that reads pages, takes this layer."""
     return (
         layer.dtype in (torch.float16, torch.bfloat16)
         and layer.head_size % 16 == 0
         and layer.head_size <= 256
+        and (layer.value_size == layer.head_size or (layer.head_size, layer.value_size) == UNEQUAL_SIZES)
         and layer.group <= 64
         and layer.num_kv_heads * layer.head_size <= 65535
     )

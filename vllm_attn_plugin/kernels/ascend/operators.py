@@ -1,11 +1,12 @@
 """Calls to torch-npu. Every argument that layers share is worked out once, when the call is made ready."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.lowering import Operands
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Band, Pieces
 
 MASK_SIZE = 2048
@@ -14,28 +15,27 @@ NO_LIMIT = 2**31 - 1
 UNMASKED_MODE, CAUSAL_MODE, BAND_MODE = 0, 3, 4
 
 
-class InferenceCall:
+class InferenceCall(NamedTuple):
     """`npu_fused_infer_attention_score_v2`, over a slice of packed keys or over rows of a block table."""
 
-    def __init__(self, pieces: Pieces, layer: Layer, keys: slice | torch.Tensor) -> None:
-        self._slice = keys if isinstance(keys, slice) else None
-        self._arguments = _shared_arguments(pieces, layer, "pre_tokens", "next_tokens")
-        self._arguments |= {"num_query_heads": layer.num_heads, "num_key_value_heads": layer.num_kv_heads}
-        if self._slice is None:  # With pages, and only then, key lengths are not cumulative.
-            self._arguments |= {"block_table": keys, "actual_seq_kvlen": pieces.key_lens.tolist()}
+    keys: slice | None
+    arguments: dict[str, Any]
 
-    def __call__(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        out: torch.Tensor | None,
-        scoring: Scoring,
-    ) -> torch.Tensor:
-        if self._slice is None:  # A cache with four axes would be read as head-major.
+    @classmethod
+    def of(cls, pieces: Pieces, layer: LayerShape, keys: slice | torch.Tensor) -> "InferenceCall":
+        arguments = _shared_arguments(pieces, layer, "pre_tokens", "next_tokens")
+        arguments |= {"num_query_heads": layer.num_heads, "num_key_value_heads": layer.num_kv_heads}
+        if isinstance(keys, slice):
+            return cls(keys, arguments)
+        # With pages, and only then, key lengths are not cumulative.
+        return cls(None, arguments | {"block_table": keys, "actual_seq_kvlen": pieces.key_lens.tolist()})
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        query, key, value, _, scoring = operands
+        if self.keys is None:  # A cache with four axes would be read as head-major.
             block_size, key, value = key.shape[1], key.flatten(2), value.flatten(2)
         else:
-            block_size, key, value = 0, key[self._slice], value[self._slice]
+            block_size, key, value = 0, key[self.keys], value[self.keys]
         result, log_sum_exp = torch.ops.npu.npu_fused_infer_attention_score_v2(
             query.contiguous(),
             key,
@@ -43,7 +43,7 @@ class InferenceCall:
             block_size=block_size,
             softmax_scale=scoring.scale,
             return_softmax_lse=scoring.sinks is not None,
-            **self._arguments,
+            **self.arguments,
         )
         if scoring.sinks is None:
             return result
@@ -51,29 +51,26 @@ class InferenceCall:
         return result.mul_(torch.sigmoid(log_sum_exp - scoring.sinks[:, None]))
 
 
-class TrainingCall:
+class TrainingCall(NamedTuple):
     """`npu_fusion_attention`, which takes float32 and more head sizes, but only packed keys."""
 
-    def __init__(self, pieces: Pieces, layer: Layer, keys: slice) -> None:
-        self._slice = keys
-        self._arguments = _shared_arguments(pieces, layer, "pre_tockens", "next_tockens")  # sic
+    keys: slice
+    arguments: dict[str, Any]
 
-    def __call__(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        out: torch.Tensor | None,
-        scoring: Scoring,
-    ) -> torch.Tensor:
+    @classmethod
+    def of(cls, pieces: Pieces, layer: LayerShape, keys: slice) -> "TrainingCall":
+        return cls(keys, _shared_arguments(pieces, layer, "pre_tockens", "next_tockens"))  # sic
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        query, key, value, _, scoring = operands
         return torch.ops.npu.npu_fusion_attention(
             query.contiguous(),
-            key[self._slice],
-            value[self._slice],
+            key[self.keys],
+            value[self.keys],
             head_num=query.shape[1],
             scale=scoring.scale,
             sink=None if scoring.sinks is None else scoring.sinks.float(),
-            **self._arguments,
+            **self.arguments,
         )[0]
 
 
@@ -90,7 +87,7 @@ def scatter(
     )
 
 
-def _shared_arguments(pieces: Pieces, layer: Layer, left_name: str, right_name: str) -> dict[str, Any]:
+def _shared_arguments(pieces: Pieces, layer: LayerShape, left_name: str, right_name: str) -> dict[str, Any]:
     arguments = {
         "input_layout": "TND",  # the only one in which a single row still honours its window
         "actual_seq_qlen": pieces.query_lens.cumsum().tolist(),

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.base import Run
 from vllm_attn_plugin.kernels.cache import CacheReader
-from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges, starts_of
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import Pieces
 
 
@@ -21,9 +20,9 @@ class PackedKeys:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: HostBatch,
         groups: list[Pieces],
-        layer: Layer,
+        layer: LayerShape,
         block_table: torch.Tensor | None,
         by_band: bool,
     ) -> None:
@@ -49,21 +48,18 @@ class PackedKeys:
         elif (self.starts != batch.key_starts[:-1])[self.lengths > 0].any():
             self._rows = to_device(ranges(batch.key_starts[order], lengths), layer.device, torch.int64)
 
-    def pack(self, source: torch.Tensor) -> torch.Tensor:
+    def __repr__(self) -> str:
+        return f"PackedKeys(count={self._count})"
+
+    def arrange(self, source: torch.Tensor) -> torch.Tensor:
         if self._read is not None:
             return self._read(source).squeeze(2)
         if self._rows is not None:
             return source.index_select(0, self._rows)
         return source[: self._count].contiguous()
 
-    def feeding(self, run: Run) -> Run:
-        """`run`, which reads these keys, as a run that takes the layer's."""
-        return lambda query, key, value, out, scoring: run(
-            query, self.pack(key), self.pack(value), out, scoring
-        )
 
-
-def _first_seen(batch: Batch, groups: list[Pieces]) -> Ints:
+def _first_seen(batch: HostBatch, groups: list[Pieces]) -> Ints:
     first = batch.key_lens.copy()
     for pieces in groups:
         left = pieces.key_lens if pieces.band.left is None else pieces.band.left

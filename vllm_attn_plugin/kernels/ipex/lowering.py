@@ -1,71 +1,65 @@
 """From a batch to a few calls of IPEX's operator."""
 
-from functools import partial
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.base import Run
-from vllm_attn_plugin.kernels.layer import Scoring
-from vllm_attn_plugin.kernels.piecewise import ScratchPages, block_rows, run_pieces, with_positive_scale
+from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Operands, Rearranged
+from vllm_attn_plugin.kernels.piecewise import PieceCalls, ScratchPages, block_rows, with_positive_scale
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import Batch, ranges, starts_of
+from vllm_attn_plugin.visibility.batch import HostBatch, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import FULL, Pieces, to_pieces
 
 SCRATCH_BLOCK_SIZE = 64
 
 
-def lower(batch: Batch, device: torch.device, block_table: torch.Tensor | None) -> Run:
+def lower(batch: HostBatch, device: torch.device, block_table: torch.Tensor | None) -> Lowering:
     if not (groups := to_pieces(batch)):
-        return run_pieces(batch, [], device)
+        return NoKeys()
     if block_table is not None:
-        return partial(_run, batch, groups, block_table)
-    pages = ScratchPages(batch, SCRATCH_BLOCK_SIZE, device)
-    return pages.feeding(partial(_run, batch, groups, pages.block_table))
+        return PagedPieces(batch, groups, block_table)
+    pages = ScratchPages.of(batch, SCRATCH_BLOCK_SIZE, device)
+    return Rearranged(pages, PagedPieces(batch, groups, pages.block_table))
 
 
-def _run(
-    batch: Batch,
-    groups: list[Pieces],
-    table: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    out: torch.Tensor,
-    scoring: Scoring,
-) -> None:
-    # IPEX may follow entries that no row sees, and those may name freed blocks.
-    table = table[:, : -(-int(batch.key_lens.max()) // key.shape[1])].clamp(0, len(key) - 1)
-    key, value = key.transpose(1, 2), value.transpose(1, 2)
-    # It ignores strides, so from any other layout the blocks in use are copied.
-    if not (key.is_contiguous() and value.is_contiguous()):
-        used, table = table.unique(return_inverse=True)
-        key, value = key[used].contiguous(), value[used].contiguous()
-    calls = [
-        (
-            pieces,
-            partial(
-                _attend_from_self if pieces.band.left == 0 else _attend, pieces, block_rows(table, pieces)
-            ),
+@dataclass(frozen=True, eq=False)
+class PagedPieces(Lowering):
+    """The calls are made for each layer, since their block tables depend on its cache."""
+
+    batch: HostBatch
+    groups: list[Pieces]
+    block_table: torch.Tensor
+
+    def run(self, operands: Operands) -> None:
+        key, value = operands.key.transpose(1, 2), operands.value.transpose(1, 2)
+        # IPEX may follow entries that no row sees, and those may name freed blocks.
+        table = self.block_table[:, : -(-int(self.batch.key_lens.max()) // key.shape[2])].clamp(
+            0, len(key) - 1
         )
-        for pieces in groups
-    ]
-    run_pieces(batch, calls, query.device)(query, key, value, out, scoring)
+        # It ignores strides, so from any other layout the blocks in use are copied.
+        if not (key.is_contiguous() and value.is_contiguous()):
+            used, table = table.unique(return_inverse=True)
+            key, value = key[used].contiguous(), value[used].contiguous()
+        calls = [(pieces, IpexCall(pieces, block_rows(table, pieces))) for pieces in self.groups]
+        PieceCalls.of(self.batch, calls, key.device).run(operands._replace(key=key, value=value))
 
 
-def _attend(
-    pieces: Pieces,
-    table: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    out: torch.Tensor | None,
-    scoring: Scoring,
-) -> torch.Tensor:
+class IpexCall(NamedTuple):
+    pieces: Pieces
+    table: torch.Tensor
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        return (_attend_from_self if self.pieces.band.left == 0 else _attend)(*self, operands)
+
+
+def _attend(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:
     from intel_extension_for_pytorch.llm.modules import PagedAttention
 
+    query, key, value, out, scoring = operands
     query, scale = with_positive_scale(query, scoring.scale)
-    if out is None or not out.is_contiguous():
+    if not out.is_contiguous():
         out = query.new_empty(query.shape)
     left, right = pieces.band
     PagedAttention.flash_attn_varlen_func(
@@ -88,15 +82,7 @@ def _attend(
     return out
 
 
-def _attend_from_self(
-    pieces: Pieces,
-    table: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    out: torch.Tensor | None,
-    scoring: Scoring,
-) -> torch.Tensor:
+def _attend_from_self(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:
     """A window of one token, which IPEX takes for no window. Each row lists its keys, as blocks of one."""
     piece = np.arange(len(pieces)).repeat(pieces.query_lens)
     position = ranges(pieces.key_lens - pieces.query_lens, pieces.query_lens)
@@ -104,13 +90,14 @@ def _attend_from_self(
     if pieces.band.right is not None:
         ends = np.minimum(ends, position + pieces.band.right + 1)
     keys = np.minimum(position[:, None] + np.arange((ends - position).max()), ends[:, None] - 1)
-    block_size = key.shape[2]
+    block_size = operands.key.shape[2]
     slots = (
         table.numpy()[piece[:, None], keys // block_size].astype(np.int64) * block_size + keys % block_size
     )
     used, table = torch.from_numpy(slots).unique(return_inverse=True)
     key, value = (
-        cache[used // block_size, :, used % block_size, None].contiguous() for cache in (key, value)
+        cache[used // block_size, :, used % block_size, None].contiguous()
+        for cache in (operands.key, operands.value)
     )
     rows = Pieces(FULL, pieces.sequence[piece], pieces.rows, np.ones_like(piece), ends - position)
-    return _attend(rows, table, query, key, value, out, scoring)
+    return _attend(rows, table, operands._replace(key=key, value=value))

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.cache import CacheReader
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
+from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
-from vllm_attn_plugin.visibility.batch import Batch, Bools
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.visibility.batch import Bools, HostBatch
 from vllm_attn_plugin.visibility.features import Feature
 
 MIN_ROWS = 512
 
 
-def are_long_prompts(batch: Batch, layer: Layer) -> Bools:
+def are_long_prompts(batch: HostBatch, layer: LayerShape) -> Bools:
     if layer.device.type != "cpu" or layer.features - {Feature.FP8}:
         return np.zeros(len(batch), np.bool_)
     fits = (batch.query_lens >= MIN_ROWS) & (batch.query_lens <= batch.key_lens)
@@ -24,7 +25,9 @@ def are_long_prompts(batch: Batch, layer: Layer) -> Bools:
 
 
 class Prompt:
-    def __init__(self, batch: Batch, sequence: int, layer: Layer, block_table: torch.Tensor | None) -> None:
+    def __init__(
+        self, batch: HostBatch, sequence: int, layer: LayerShape, block_table: torch.Tensor | None
+    ) -> None:
         self._rows = slice(*batch.query_starts[sequence : sequence + 2].tolist())
         self._cached = cached = int(batch.key_lens[sequence] - batch.query_lens[sequence])
         spans = batch.spans[batch.spans[:, 0] == sequence, 1:].clip(min=cached) - cached
@@ -35,10 +38,12 @@ class Prompt:
         else:
             self._read = CacheReader(block_table[sequence, positions // size].long(), positions % size)
 
-    def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
-    ) -> None:
-        """`key` and `value` are pages. Inside, tensors are `[group, kv_heads, tokens, head_size]`."""
+    def __repr__(self) -> str:
+        return f"Prompt(rows={self._rows}, cached={self._cached}, spans={self._spans})"
+
+    def attend(self, operands: Operands) -> None:
+        """Keys and values are pages. Inside, tensors are `[group, kv_heads, tokens, head_size]`."""
+        query, key, value, out, scoring = operands
         q, result = (
             each[self._rows].unflatten(1, (key.shape[2], -1)).transpose(0, 2) for each in (query, out)
         )

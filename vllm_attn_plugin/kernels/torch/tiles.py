@@ -1,17 +1,16 @@
 """Cuts a batch into tiles of rows, and stacks tiles of similar size so that one call serves many."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.cache import CacheReader
-from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.torch.prompts import Prompt, are_long_prompts
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import Batch, Bools, Ints, ranges
+from vllm_attn_plugin.visibility.batch import Bools, HostBatch, Ints, ranges
 from vllm_attn_plugin.visibility.intervals import Intervals, to_intervals
 
 MIN_TILE_ROWS, MAX_TILE_ROWS = 32, 256
@@ -37,7 +36,12 @@ class Stack:
     """Tiles padded to one shape. A short tile repeats its last row, which only rewrites that result."""
 
     def __init__(
-        self, tiles: Ints, seen: Intervals, batch: Batch, layer: Layer, block_table: torch.Tensor | None
+        self,
+        tiles: Ints,
+        seen: Intervals,
+        batch: HostBatch,
+        layer: LayerShape,
+        block_table: torch.Tensor | None,
     ) -> None:
         first, row_counts, prefix_end, skipped, key_counts = tiles
         rows = first[:, None] + np.minimum(np.arange(row_counts.max()), row_counts[:, None] - 1)
@@ -59,6 +63,9 @@ class Stack:
             edge for edge in ((0, int(lo.max())), (int(hi.min()), self.num_keys)) if edge[0] < edge[1]
         ]
         self._kept: Keys | None = None
+
+    def __repr__(self) -> str:
+        return f"Stack(tiles={len(self.rows)}, rows={self.rows.shape[1]}, keys={self.num_keys})"
 
     def keep_keys(self) -> None:
         self._kept = self.keys()
@@ -86,14 +93,10 @@ class Stack:
         return mask
 
 
-@dataclass(frozen=True)
-class Tiles:
-    stacks: list[Stack]
-    prompts: list[Prompt]  # sequences that need no tiles
-    has_blind_rows: bool  # rows that see no key are in no tile
-
-
-def to_tiles(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Tiles:
+def to_tiles(
+    batch: HostBatch, layer: LayerShape, block_table: torch.Tensor | None
+) -> tuple[list[Stack], list[Prompt], bool]:
+    """The stacks, the sequences that need no tiles, and whether any row sees no key."""
     seen, untiled = to_intervals(batch), are_long_prompts(batch, layer)
     sighted = (seen.hi > 0) | (seen.prefix_end > 0)
     first, row_counts = _cut_rows(batch, seen, sighted & ~untiled[seen.sequence], layer)
@@ -112,10 +115,10 @@ def to_tiles(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Ti
         if budget >= 0:
             stack.keep_keys()
     prompts = [Prompt(batch, sequence, layer, block_table) for sequence in np.flatnonzero(untiled)]
-    return Tiles(stacks, prompts, has_blind_rows=not sighted.all())
+    return stacks, prompts, not sighted.all()
 
 
-def _cut_rows(batch: Batch, seen: Intervals, wanted: Bools, layer: Layer) -> tuple[Ints, Ints]:
+def _cut_rows(batch: HostBatch, seen: Intervals, wanted: Bools, layer: LayerShape) -> tuple[Ints, Ints]:
     """Each tile's first row and its number of rows. The `wanted` rows of a sequence are its last."""
     row_counts = np.bincount(seen.sequence[wanted], minlength=len(batch))
     widest = np.zeros(len(batch), np.int64)
@@ -130,7 +133,7 @@ def _cut_rows(batch: Batch, seen: Intervals, wanted: Bools, layer: Layer) -> tup
     return first, np.minimum(height, ends - first)
 
 
-def _similar_tiles(row_counts: Ints, key_counts: Ints, layer: Layer) -> Iterator[Ints]:
+def _similar_tiles(row_counts: Ints, key_counts: Ints, layer: LayerShape) -> Iterator[Ints]:
     """Groups of tiles worth padding to one shape, largest first."""
     size_class = np.ceil(np.log2(row_counts))
     order = np.lexsort((-key_counts, -size_class))

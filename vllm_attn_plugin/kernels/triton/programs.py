@@ -23,7 +23,7 @@ def attend_tile(
     out, out_token, out_head, out_dim, out_rows, query_starts, work, uniform_query_len, partials, splits,
     query, q_token, q_head, q_dim, key, k_page, k_head, value, v_page, v_head,
     keys, table, table_row, causal, causals, window, windows, prefix, prefixes, spans, span_rows,
-    scale, softcap, sinks, alibi_slopes, k_scale, v_scale, live_k_scale, live_v_scale, C: tl.constexpr,
+    scale, softcap, sinks, alibi_slopes, k_scale, v_scale, device_k_scale, device_v_scale, C: tl.constexpr,
 ):  # fmt: skip
     """`keys` holds key lengths, or for packed keys (`C.page` 0) their starts.
 
@@ -54,11 +54,13 @@ def attend_tile(
     past = key_len - query_len
     rule = (past, start, key_len, is_causal, window, prefix, spans, span_rows)
 
-    tokens, heads, in_query, offsets = _rows(tile, kv_head, start, query_len, q_token, q_head, q_dim, C)
+    tokens, heads, in_query, offsets = _rows(
+        tile, kv_head, start, query_len, (q_token, q_head, q_dim), C.dim, C.padded_dim, C
+    )
     q = tl.load(query + offsets, mask=in_query, other=0.0)
     slopes = tl.load(alibi_slopes + heads).to(tl.float32) if C.alibi else 0.0
-    if live_k_scale is not None:
-        k_scale, v_scale = tl.load(live_k_scale), tl.load(live_v_scale)
+    if device_k_scale is not None:
+        k_scale, v_scale = tl.load(device_k_scale), tl.load(device_v_scale)
     scoring = (scale * k_scale, softcap, slopes, past + tokens)
 
     # Bounds never decrease, so the tile's first and last tokens bound all its rows.
@@ -95,13 +97,19 @@ def attend_tile(
 
     total = tl.where(total > 0, total, 1.0)
     acc *= (v_scale / total)[:, None]
-    _, _, in_query, offsets = _rows(tile, kv_head, start, query_len, out_token, out_head, out_dim, C)
+    _, _, in_query, offsets = _rows(
+        tile, kv_head, start, query_len, (out_token, out_head, out_dim), C.value_dim, C.padded_value_dim, C
+    )
     if splits == 1:
         tl.store(out + offsets, acc.to(out.dtype.element_ty), mask=in_query)
     else:
         parts = (unit * C.kv_heads + kv_head) * C.rows + tl.arange(0, C.rows)
-        tl.store(partials + parts[:, None] * C.padded_dim + tl.arange(0, C.padded_dim), acc, mask=in_query)
-        tl.store(partials + tl.num_programs(0) * C.rows * C.padded_dim + parts, top + tl.log2(total))
+        tl.store(
+            partials + parts[:, None] * C.padded_value_dim + tl.arange(0, C.padded_value_dim),
+            acc,
+            mask=in_query,
+        )
+        tl.store(partials + tl.num_programs(0) * C.rows * C.padded_value_dim + parts, top + tl.log2(total))
 
 
 @triton.jit(do_not_specialize=_PLACEMENT)
@@ -115,17 +123,17 @@ def merge_splits(
     pair = tile * C.rows + tl.program_id(1)
     if pair >= query_len * C.group:
         return
-    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, C.padded_dim)
+    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, C.padded_value_dim)
     parts = ((item * splits + split) * C.kv_heads + kv_head) * C.rows + tl.program_id(1)
-    log_totals = partials + tl.num_programs(0) * splits * C.rows * C.padded_dim
+    log_totals = partials + tl.num_programs(0) * splits * C.rows * C.padded_value_dim
     log_total = tl.load(log_totals + parts, mask=split < splits, other=-float("inf"))
-    present = (split < splits)[:, None] & (dims < C.dim)[None, :]
-    results = tl.load(partials + parts[:, None] * C.padded_dim + dims[None, :], mask=present, other=0.0)
+    present = (split < splits)[:, None] & (dims < C.value_dim)[None, :]
+    results = tl.load(partials + parts[:, None] * C.padded_value_dim + dims[None, :], mask=present, other=0.0)
     weights = tl.exp2(log_total - tl.max(log_total, 0))
     merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
     row, head = start + pair // C.group, kv_head * C.group + pair % C.group
     out += row.to(tl.int64) * out_token + head.to(tl.int64) * out_head
-    tl.store(out + dims * out_dim, merged.to(out.dtype.element_ty), mask=dims < C.dim)
+    tl.store(out + dims * out_dim, merged.to(out.dtype.element_ty), mask=dims < C.value_dim)
 
 
 @triton.jit
@@ -145,12 +153,13 @@ def _place(item, out_rows, query_starts, work, uniform_query_len, C: tl.constexp
 
 
 @triton.jit
-def _rows(tile, kv_head, start, query_len, token_stride, head_stride, dim_stride, C: tl.constexpr):
+def _rows(tile, kv_head, start, query_len, strides, DIM: tl.constexpr, PADDED: tl.constexpr, C: tl.constexpr):
     """A tile's tokens and heads, which of its elements exist, and their offsets in a tensor."""
-    pairs, dims = tile * C.rows + tl.arange(0, C.rows), tl.arange(0, C.padded_dim)[None, :]
+    token_stride, head_stride, dim_stride = strides
+    pairs, dims = tile * C.rows + tl.arange(0, C.rows), tl.arange(0, PADDED)[None, :]
     tokens, heads = tl.minimum(pairs // C.group, query_len - 1), kv_head * C.group + pairs % C.group
     offsets = (start + tokens).to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride
-    exists = (pairs < query_len * C.group)[:, None] & (dims < C.dim)
+    exists = (pairs < query_len * C.group)[:, None] & (dims < DIM)
     return tokens, heads, exists, offsets[:, None] + dims * dim_stride
 
 
@@ -175,4 +184,4 @@ def _empty_state(sinks, heads, split, C: tl.constexpr):
         sink = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * LOG2_E, -float("inf"))
         top = tl.maximum(top, sink)
         total = tl.exp2(sink - top)
-    return tl.full([C.rows, C.padded_dim], 0, tl.float32), top, total
+    return tl.full([C.rows, C.padded_value_dim], 0, tl.float32), top, total

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.tuning import Tile
-from vllm_attn_plugin.visibility.batch import Batch, Ints, ranges
-from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges
 
 
 class Grid(NamedTuple):
@@ -23,13 +22,11 @@ class Grid(NamedTuple):
     uniform_query_len: int = 0
 
 
-def schedule(batch: Batch, layer: Layer) -> list[Grid]:
+def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
+    """`batch` may be an estimate, as its keys only order the work. No row sees over `most_keys`."""
     tall, flat = tuning.tiles_for(layer)
     compute_units = tuning.card_of(layer.device).compute_units
     rows, longest = batch.query_lens * layer.group, int(batch.query_lens.max())
-    most_keys = max(int(batch.key_lens.max()), batch.live.most_keys)
-    if Feature.PREFIX not in batch.features:
-        most_keys = min(most_keys, int(batch.window.max()))
     tall_programs = batch.num_rows * layer.num_heads / tall.rows
     if most_keys <= tuning.MIN_SPLIT_KEYS and tall_programs <= compute_units / 4:
         tall = flat  # too little work to fill the device, and too few keys to split
@@ -52,7 +49,7 @@ def schedule(batch: Batch, layer: Layer) -> list[Grid]:
     return [grid(tile, len(work), work) for tile, work in lists if len(work)]
 
 
-def _heavy_first(batch: Batch, tile_counts: Ints, tokens_per_tile: float) -> Ints:
+def _heavy_first(batch: HostBatch, tile_counts: Ints, tokens_per_tile: float) -> Ints:
     """Every tile, those with the most keys first, so that light ones fill the end of the launch."""
     sequence = np.repeat(np.arange(len(batch)), tile_counts)
     tile = ranges(np.zeros_like(tile_counts), tile_counts)

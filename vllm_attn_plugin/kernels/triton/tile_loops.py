@@ -32,13 +32,24 @@ def masked_tiles(state, q, source, scoring, bounds, extent, order, C: tl.constex
         if C.has_prefix:
             wanted |= first_key + columns < any_prefix
             visible |= first_key + columns[None, :] < prefix_end[:, None]
-        k = _load(source[0], source[1], C.k_stride, C.k_dim, pages, first_key, wanted, C)
+        k = _load(source[0], source[1], C.k_stride, C.k_dim, C.dim, C.padded_dim, pages, first_key, wanted, C)
         scores, to_base_2 = _scores(q, k, first_key, scoring, C)
         scores = tl.where(visible, scores, -float("inf"))
         acc, top, total = _raise_top(acc, top, total, tl.max(scores, 1) * to_base_2)
         weights = tl.exp2(scores * to_base_2 - top[:, None])
         total += tl.sum(weights, 1)
-        v = _load(source[2], source[3], C.v_stride, C.v_dim, pages, first_key, wanted, C)
+        v = _load(
+            source[2],
+            source[3],
+            C.v_stride,
+            C.v_dim,
+            C.value_dim,
+            C.padded_value_dim,
+            pages,
+            first_key,
+            wanted,
+            C,
+        )
         acc = _add_product(acc, weights.to(q.dtype), v.to(q.dtype))
     return acc, top, total
 
@@ -62,12 +73,23 @@ def whole_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
     for first_key in range(begin, end, C.keys):
         pages = ahead
         ahead = _pages(source, first_key + C.keys, end, C)
-        k = _load(source[0], source[1], C.k_stride, C.k_dim, pages, first_key, None, C)
+        k = _load(source[0], source[1], C.k_stride, C.k_dim, C.dim, C.padded_dim, pages, first_key, None, C)
         scores, to_base_2 = _scores(q, k, first_key, scoring, C)
         if not C.steady:
             acc, top, total = _raise_top(acc, top, total, tl.max(scores, 1) * to_base_2)
         weights = tl.exp2(scores * to_base_2 - top[:, None])
-        v = _load(source[2], source[3], C.v_stride, C.v_dim, pages, first_key, None, C)
+        v = _load(
+            source[2],
+            source[3],
+            C.v_stride,
+            C.v_dim,
+            C.value_dim,
+            C.padded_value_dim,
+            pages,
+            first_key,
+            None,
+            C,
+        )
         acc = _add_product(acc, weights.to(q.dtype), v.to(q.dtype))
         if C.steady:
             sums += tl.sum(weights.reshape(C.rows, C.keys // 8, 8), 1)
@@ -102,16 +124,10 @@ def _pages(source, first_key, key_end, C: tl.constexpr):
 
 @triton.jit
 def _load(
-    cache,
-    page_stride,
-    STRIDE: tl.constexpr,
-    DIM_STRIDE: tl.constexpr,
-    pages,
-    first_key,
-    wanted,
-    C: tl.constexpr,
-):
-    slots, dims = tl.arange(0, C.keys), tl.arange(0, C.padded_dim)[None, :]
+    cache, page_stride, STRIDE: tl.constexpr, DIM_STRIDE: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, pages, first_key, wanted, C: tl.constexpr,
+):  # fmt: skip
+    slots, dims = tl.arange(0, C.keys), tl.arange(0, PADDED)[None, :]
     if C.wide_offsets:
         slots, dims = slots.to(tl.int64), dims.to(tl.int64)
     if C.page == 0:
@@ -123,9 +139,9 @@ def _load(
         slots = (slots if C.keys % C.page == 0 else first_key + slots) % C.page
     pointers = cache + (slots[:, None] * STRIDE + dims * DIM_STRIDE)
     if wanted is not None:
-        tile = tl.load(pointers, mask=wanted[:, None] & (dims < C.dim), other=0.0)
-    elif C.dim < C.padded_dim:
-        tile = tl.load(pointers, mask=dims < C.dim, other=0.0)
+        tile = tl.load(pointers, mask=wanted[:, None] & (dims < DIM), other=0.0)
+    elif DIM < PADDED:
+        tile = tl.load(pointers, mask=dims < DIM, other=0.0)
     else:
         tile = tl.load(pointers)
     return tile

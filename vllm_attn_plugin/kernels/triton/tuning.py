@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_attn_plugin.kernels.layer import Layer
+from vllm_attn_plugin.kernels.shape import LayerShape
 
 MAX_HEAD_SIZE = 512
 
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     flat: Tile  # for decoding, and for prompts too short to fill the device with tall tiles
 
 
-# By family, then by the most bytes in one head's row of the query.
+# By family, then by the most bytes in one head's row of the query or the output.
 TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
         128: Tiles(Tile(64, 64, 4, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
@@ -75,10 +75,9 @@ def card_of(device: torch.device) -> Card:
     return Card("hopper" if is_hopper else "unmeasured", properties.multi_processor_count)
 
 
-def tiles_for(layer: Layer) -> Tiles:
+def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
     if family == "hopper":  # whose tensor cores float32 does not use
         family = {torch.float32: "unmeasured", torch.float16: "hopper, float16"}.get(layer.dtype, family)
-    return next(
-        tiles for most, tiles in TILES[family].items() if layer.head_size * layer.dtype.itemsize <= most
-    )
+    row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
+    return next(tiles for most, tiles in TILES[family].items() if row_bytes <= most)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vllm_attn_plugin.kernels.layer import Layer
-from vllm_attn_plugin.kernels.xpu.compiled import Mask, has_decode, prefill_for
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.xpu.inventory import Mask, has_decode, prefill_for
 from vllm_attn_plugin.visibility.batch import Ints
 from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Band
 from vllm_attn_plugin.visibility.rule import MAX_LENGTH
@@ -15,12 +15,12 @@ def mask_of(band: Band) -> Mask:
     return {FULL: Mask.FULL, CAUSAL: Mask.CAUSAL}.get(band, Mask.WINDOW)
 
 
-def needs_single_rows(layer: Layer, band: Band) -> bool:
+def needs_single_rows(layer: LayerShape, band: Band) -> bool:
     """Whether no prefill kernel has this band, so that each token must be a decode sequence of its own."""
     return prefill_for(layer, mask_of(band)) is None
 
 
-def steer(layer: Layer, band: Band, query_lens: Ints, prefill_only: bool = False) -> dict[str, Any]:
+def steer(layer: LayerShape, band: Band, query_lens: Ints, prefill_only: bool = False) -> dict[str, Any]:
     """The options of a call whose sequences have these lengths."""
     longest = int(query_lens.max())
     if longest == 1 and has_decode(layer, windowed=band.left is not None):

@@ -1,20 +1,20 @@
 """From a batch to a few calls of Intel's operator."""
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.base import Run
-from vllm_attn_plugin.kernels.layer import Layer, Scoring
-from vllm_attn_plugin.kernels.piecewise import Call, ScratchPages, block_rows, run_pieces
+from vllm_attn_plugin.kernels.lowering import Lowering, Operands, Rearranged
+from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.kernels.xpu import operators
-from vllm_attn_plugin.kernels.xpu.compiled import Mask, has_decode, has_prefill, prefill_for
+from vllm_attn_plugin.kernels.xpu.direct import DirectCalls, is_plain
 from vllm_attn_plugin.kernels.xpu.dispatch import mask_of, needs_single_rows, steer
-from vllm_attn_plugin.kernels.xpu.live import LiveRun, is_plain
-from vllm_attn_plugin.visibility.batch import Batch, starts_of
+from vllm_attn_plugin.kernels.xpu.inventory import Mask, has_decode, has_prefill, prefill_for
+from vllm_attn_plugin.kernels.xpu.operators import VarlenCall
+from vllm_attn_plugin.visibility.batch import HostBatch, starts_of
+from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature, Features
 from vllm_attn_plugin.visibility.pieces import Pieces, to_pieces
 
@@ -22,7 +22,7 @@ from vllm_attn_plugin.visibility.pieces import Pieces, to_pieces
 SCRATCH_BLOCK_SIZE = 64
 
 
-def missing_kernel(layer: Layer, features: Features) -> str | None:
+def missing_kernel(layer: LayerShape, features: Features) -> str | None:
     """The kernel that `lower` might need for such a batch, and that Intel did not compile."""
     needed = {
         Mask.WINDOW: Feature.WINDOW in features,
@@ -45,42 +45,44 @@ def missing_kernel(layer: Layer, features: Features) -> str | None:
     return None
 
 
-def lower(batch: Batch, layer: Layer, block_table: torch.Tensor | None) -> Run:
-    if block_table is not None and is_plain(batch):
-        return LiveRun(batch, layer, block_table)
-    if batch.live.causal is not None:
-        return _under_either_flag(batch, batch.live.causal, layer, block_table)
-    batch = batch.on_host()
+def lower(batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
+    if isinstance(batch, DeviceBatch):
+        if block_table is not None and is_plain(batch):
+            return DirectCalls.of(batch, layer, block_table)
+        if isinstance(batch.causal, torch.Tensor):
+            causal, both_ways = (
+                lower(replace(batch, causal=flag), layer, block_table) for flag in (True, False)
+            )
+            sequence = to_device(np.arange(len(batch)).repeat(batch.query_lens), layer.device)
+            return UnderEitherFlag(causal, both_ways, batch.causal, sequence)
+    batch = batch.to_host()
     groups = to_pieces(batch)
     if block_table is not None:
         return _paged(batch, groups, layer, block_table)
     if all(_fits_packed(batch, pieces, layer) for pieces in groups):
-        return run_pieces(
-            batch, [(pieces, _packed_call(batch, pieces, layer)) for pieces in groups], layer.device
-        )
-    pages = ScratchPages(batch, SCRATCH_BLOCK_SIZE, layer.device)
-    return pages.feeding(
-        _paged(batch, groups, replace(layer, block_size=SCRATCH_BLOCK_SIZE), pages.block_table)
+        calls = [(pieces, _packed_call(batch, pieces, layer)) for pieces in groups]
+        return PieceCalls.of(batch, calls, layer.device)
+    pages = ScratchPages.of(batch, SCRATCH_BLOCK_SIZE, layer.device)
+    return Rearranged(
+        pages, _paged(batch, groups, replace(layer, block_size=SCRATCH_BLOCK_SIZE), pages.block_table)
     )
 
 
-def _paged(batch: Batch, groups: list[Pieces], layer: Layer, block_table: torch.Tensor) -> Run:
+def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor) -> Lowering:
     assert layer.block_size is not None
     block_table = block_table[:, : -(-int(batch.key_lens.max()) // layer.block_size)]
     calls: list[tuple[Pieces, Call]] = []
     for pieces in groups:
         if needs_single_rows(layer, pieces.band):
             pieces = _single_rows(pieces)
-        call = partial(
-            operators.attend,
-            cu_seqlens_q=to_device(starts_of(pieces.query_lens), layer.device),
-            seqused_k=to_device(pieces.key_lens, layer.device),
-            block_table=block_rows(block_table, pieces),
-            max_seqlen_k=int(pieces.key_lens.max()),
-            **steer(layer, pieces.band, pieces.query_lens),
-        )
-        calls.append((pieces, call))
-    return run_pieces(batch, calls, layer.device)
+        options = {
+            "cu_seqlens_q": to_device(starts_of(pieces.query_lens), layer.device),
+            "seqused_k": to_device(pieces.key_lens, layer.device),
+            "block_table": block_rows(block_table, pieces),
+            "max_seqlen_k": int(pieces.key_lens.max()),
+        }
+        calls.append((pieces, VarlenCall(options | steer(layer, pieces.band, pieces.query_lens))))
+    return PieceCalls.of(batch, calls, layer.device)
 
 
 def _single_rows(pieces: Pieces) -> Pieces:
@@ -89,43 +91,38 @@ def _single_rows(pieces: Pieces) -> Pieces:
     return Pieces(pieces.band, sequence, pieces.rows, np.ones_like(sequence), key_lens)
 
 
-def _fits_packed(batch: Batch, pieces: Pieces, layer: Layer) -> bool:
+def _fits_packed(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> bool:
     """A packed call gives each sequence one piece, over all of its keys."""
     whole = (pieces.key_lens == batch.key_lens[pieces.sequence]).all() and np.diff(pieces.sequence).all()
     return bool(whole) and has_prefill(layer, mask_of(pieces.band))
 
 
-def _packed_call(batch: Batch, pieces: Pieces, layer: Layer) -> Call:
+def _packed_call(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> Call:
     # The other sequences stay in the call with no rows, so that it steps over their keys.
     query_lens = np.zeros_like(batch.query_lens)
     query_lens[pieces.sequence] = pieces.query_lens
-    return partial(
-        operators.attend,
-        cu_seqlens_q=to_device(starts_of(query_lens), layer.device),
-        cu_seqlens_k=to_device(batch.key_starts, layer.device),
-        max_seqlen_q=int(query_lens.max()),
-        max_seqlen_k=int(batch.key_lens.max()),
-        causal=pieces.band.right == 0,
-    )
+    options = {
+        "cu_seqlens_q": to_device(starts_of(query_lens), layer.device),
+        "cu_seqlens_k": to_device(batch.key_starts, layer.device),
+        "max_seqlen_q": int(query_lens.max()),
+        "max_seqlen_k": int(batch.key_lens.max()),
+    }
+    return VarlenCall(options | {"causal": pieces.band.right == 0})
 
 
-def _under_either_flag(
-    batch: Batch, flags: torch.Tensor, layer: Layer, block_table: torch.Tensor | None
-) -> Run:
-    """Pieces depend on the flags, which only the device knows. So run both ways, and let it choose."""
-    unflagged = replace(batch, live=replace(batch.live, causal=None))
-    causal, both_ways = (
-        lower(replace(unflagged, causal=np.full(len(batch), flag)), layer, block_table)
-        for flag in (True, False)
-    )
-    sequence = to_device(np.arange(len(batch)).repeat(batch.query_lens), layer.device)
+@dataclass(frozen=True, eq=False)
+class UnderEitherFlag(Lowering):
+    """Pieces depend on the flags, which only the device knows. So this runs both ways, and lets it choose."""
 
-    def run(
-        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, scoring: Scoring
-    ) -> None:
-        around = torch.empty_like(out)
-        causal(query, key, value, out, scoring)
-        both_ways(query, key, value, around, scoring)
-        torch.where(flags.index_select(0, sequence)[:, None, None] != 0, out, around, out=out)
+    causal: Lowering
+    both_ways: Lowering
+    flags: torch.Tensor
+    sequence_of_rows: torch.Tensor
 
-    return run
+    def run(self, operands: Operands) -> None:
+        out, around = operands.out, torch.empty_like(operands.out)
+        self.causal.run(operands)
+        self.both_ways.run(operands._replace(out=around))
+        torch.where(
+            self.flags.index_select(0, self.sequence_of_rows)[:, None, None] != 0, out, around, out=out
+        )

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.kernels.layer import Scoring
+from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
+from vllm_attn_plugin.kernels.shape import Scoring
 
 TESTED_VERSION = "0.1.16.2"
 FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
@@ -105,21 +106,22 @@ def check_addressable(key: torch.Tensor, value: torch.Tensor) -> None:
         )
 
 
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    out: torch.Tensor | None,
-    scoring: Scoring,
-    **options: Any,
-) -> torch.Tensor:
-    """One `flash_attn_varlen_func` call. With `options` bound, it is a `piecewise.Call`."""
+class VarlenCall(NamedTuple):
+    options: dict[str, Any]
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        return attend(operands, **self.options)
+
+
+def attend(operands: Operands, **options: Any) -> torch.Tensor:
+    """One `flash_attn_varlen_func` call. Returns `operands.out` if it could write there."""
+    query, key, value, out, scoring = operands
     if key.dim() == 4:
         check_addressable(key, value)
     if key.dtype in FP8_FORMATS:
         options["k_descale"], options["v_descale"] = _scales(scoring, query.device)
     query, scale = with_positive_scale(query, scoring.scale)
-    if out is None or not out.is_contiguous():  # the decode kernel ignores its output's strides
+    if not out.is_contiguous():  # the decode kernel ignores its output's strides
         out = query.new_empty(query.shape)
     sinks = None if scoring.sinks is None else scoring.sinks.to(query.dtype)
     _without_python_loop(_interface().flash_attn_varlen_func)(
@@ -164,7 +166,7 @@ def write_cache(
 
 def _scales(scoring: Scoring, device: torch.device) -> tuple[torch.Tensor, ...]:
     # Filled on the device, because a graph cannot capture a copy from the host.
-    return scoring.live_scales or tuple(
+    return scoring.device_scales or tuple(
         torch.full((), scale, dtype=torch.float32, device=device)
         for scale in (scoring.k_scale, scoring.v_scale)
     )

@@ -65,7 +65,7 @@ def attend(query, read, key_len, scale, sinks, sparse_mode, mask, pre_tokens, ne
         total = weights.sum(-1, keepdim=True)
         with_sink = total if sinks is None else total + (sinks.float().view(len(key), -1, 1, 1) - peak).exp()
         result = (weights @ value / with_sink).masked_fill(total == 0, 0)
-        out[rows] = result.flatten(0, 1).transpose(0, 1)
+        out[rows, :, : value.shape[-1]] = result.flatten(0, 1).transpose(0, 1)
         row_max[rows], row_sum[rows] = (tensor.flatten(0, 1)[..., 0].T for tensor in (peak, total))
     return out.to(query.dtype), row_max, row_sum
 

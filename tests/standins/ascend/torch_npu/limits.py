@@ -21,7 +21,7 @@ def check_query(query, key, value, layout, heads, dtypes):
     require(query.dim() == 3, "a TND query has three axes")
     require(query.dtype in dtypes, f"dtype {query.dtype} is not supported")
     require(query.dtype == key.dtype == value.dtype, "query, key and value must share a dtype")
-    require(key.shape == value.shape, "key and value must share a shape")
+    require(key.shape[:-1] == value.shape[:-1], "key and value must share a shape, but for its last axis")
     require(query.numel() and key.numel(), "empty tensors are not supported")
     require(query.is_contiguous(), "query must be contiguous")
     require(heads == query.shape[1], f"the head count {heads} is not the query's")

@@ -31,6 +31,10 @@ def npu_fused_infer_attention_score_v2(
     limits.check_query(query, key, value, input_layout, num_query_heads, HALF)
     head_size, kv_heads = query.shape[2], num_key_value_heads
     require(head_size % 16 == 0 and head_size <= 256, f"head size {head_size} is not supported in TND")
+    value_size = value.shape[-1] * head_size // key.shape[-1]
+    require(
+        value_size == head_size or (head_size, value_size) == (192, 128), "these head sizes must be equal"
+    )
     require(kv_heads > 0 and num_query_heads % kv_heads == 0, "num_key_value_heads must divide the heads")
     require(num_query_heads // kv_heads <= 64, "at most 64 heads to a KV head")
     query_lens = limits.lengths_of(actual_seq_qlen, len(query), "actual_seq_qlen")
@@ -59,6 +63,7 @@ def npu_fused_infer_attention_score_v2(
         require(learnable_sink.dtype == query.dtype == torch.bfloat16, "sinks and query must be bfloat16")
         require(head_size in (64, 128), "sinks need head size 64 or 128")
     out, *statistics = _attend(query, query_lens, readers, key_lens, softmax_scale, learnable_sink, masking)
+    out = out[..., :value_size].contiguous()
     return out, behaviour.log_sum_exp(*statistics)[..., None] if return_softmax_lse else torch.empty(0)
 
 
@@ -80,6 +85,7 @@ def npu_fusion_attention(
 ):
     limits.check_query(query, key, value, input_layout, head_num, (*HALF, torch.float32))
     limits.check_packed(query, key, value)
+    require(key.shape == value.shape, "key and value must share a shape")
     require(query.shape[2] <= 768, f"head size {query.shape[2]} is above 768")
     require(softmax_layout in ("", "TND"), "softmax_layout is TND or empty")
     require(0 <= sparse_mode <= 8, f"there is no sparse_mode {sparse_mode}")

@@ -1,1 +1,0 @@
-from tests.support.host import configure, plugin  # noqa: F401

@@ -1,0 +1,115 @@
+"""vllm-omni's own layer, selector and plugin loader, on a platform whose device is the CPU."""
+
+import inspect
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm_omni import plugins
+from vllm_omni.diffusion.attention import selector
+from vllm_omni.diffusion.attention.backends import registry
+from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
+from vllm_omni.diffusion.attention.layer import Attention
+from vllm_omni.diffusion.config import set_current_diffusion_config
+from vllm_omni.diffusion.data import DiffusionParallelConfig, OmniDiffusionConfig
+from vllm_omni.diffusion.distributed import parallel_state
+from vllm_omni.diffusion.forward_context import set_forward_context
+from vllm_omni.platforms import current_omni_platform
+from vllm_omni.platforms.interface import OmniPlatformEnum, UnspecifiedOmniPlatform
+
+from tests.diffusion.oracle import HEAD_SIZE, SCALE
+from tests.support import vendors
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.self_check import SelfCheck
+from vllm_attn_plugin.diffusion import attention, lowering
+from vllm_attn_plugin.kernels.route import get_kernel
+
+VENDOR_PLATFORMS = {"ascend": "npu", "xpu": "xpu"}
+
+
+def _flash_by_default(cls, selected_backend, head_size, allow_trtllm_default=False):
+    return registry.DiffusionAttentionBackendEnum[(selected_backend or "FLASH_ATTN").upper()].get_path()
+
+
+class Omni:
+    def __init__(self, monkeypatch):
+        self._patch, self.kernel = monkeypatch, None
+        monkeypatch.setattr(registry, "_DIFFUSION_ATTN_OVERRIDES", {})
+        monkeypatch.setattr(Attention, "_forward_impl", inspect.unwrap(Attention._forward_impl))
+        # The configuration would bind a port on every interface, to see that it is free.
+        monkeypatch.setattr(OmniDiffusionConfig, "_resolve_master_port", lambda config: 0)
+        for variable in ("DIFFUSION_ATTENTION_BACKEND", "MINDIE_SD_FA_TYPE"):
+            monkeypatch.delenv(variable, raising=False)
+        self.forget_plans()
+
+    def forget_plans(self):
+        attention._lower.cache_clear()
+        self._patch.setattr(lowering, "SELF_CHECK", SelfCheck())
+
+    def start(self, kernel=None, *, strict=False, platform=None, auto=False):
+        """Load plugins as a worker does. With `auto`, `kernel` is the device's default, and is not named."""
+        self.kernel = kernel
+        self._become(platform or VENDOR_PLATFORMS.get(kernel, "unspecified"))
+        self._patch.setenv(settings.STRICT_VARIABLE, str(int(strict)))
+        if auto:
+            self._patch.setattr(get_kernel(kernel), "default_on", ("cpu",))
+        elif kernel:
+            self._patch.setenv(settings.BACKEND_VARIABLE, kernel)
+        self._patch.setattr(plugins, "omni_plugins_loaded", False)
+        plugins.load_omni_general_plugins()
+
+    def _become(self, platform):
+        """Each test gets its own platform class, which no earlier one has patched."""
+        base = UnspecifiedOmniPlatform
+        select = _flash_by_default
+        if platform == "unspecified":
+            select = inspect.unwrap(base.get_diffusion_attn_backend_cls.__func__)
+        members = {
+            "_omni_enum": OmniPlatformEnum(platform),
+            "device_name": platform,
+            "get_diffusion_attn_backend_cls": classmethod(select),
+        }
+        self._patch.setattr(current_omni_platform, "__class__", type("Platform", (base,), members))
+        selector._cached_get_backend_cls.cache_clear()
+
+    @contextmanager
+    def configured(self, dtype=torch.float16, parallel=None, **options):
+        """The context in which a worker builds and runs a model."""
+        parallel_config = DiffusionParallelConfig(**(parallel or {}))
+        config = OmniDiffusionConfig(dtype=dtype, parallel_config=parallel_config, **options)
+        with set_current_diffusion_config(config), set_forward_context(omni_diffusion_config=config):
+            yield config
+
+    def layer(self, dtype=torch.float16, heads=2, kv_heads=1, head_size=HEAD_SIZE, causal=False, **options):
+        config = options.pop("config", {})
+        with self.configured(dtype, **config):
+            return Attention(heads, head_size, causal, SCALE, kv_heads, **options)
+
+    def attend(self, inputs, *, causal=False, role="self", fused=True, **metadata):
+        """Run a new layer. If `fused`, the vendor's operator must run."""
+        query, key, _ = inputs
+        layer = self.layer(query.dtype, query.shape[2], key.shape[2], query.shape[3], causal, role=role)
+        with self.running(fused):
+            return layer(*inputs, AttentionMetadata(**metadata) if metadata else None)
+
+    @contextmanager
+    def running(self, fused=True):
+        with torch.inference_mode(), vendors.fused(self.kernel if fused else None):
+            yield
+
+
+def on_ranks(work, folder, world_size=1, **degrees):
+    """Run `work(rank)` in forked workers, whose real process groups talk over the loopback interface."""
+
+    def worker(rank):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        store = f"file://{folder}/store"
+        torch.distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
+        with set_current_vllm_config(VllmConfig()):
+            parallel_state.init_distributed_environment(world_size, rank, store, rank, "gloo")
+            parallel_state.initialize_model_parallel(**degrees)
+            work(rank)
+        torch.distributed.barrier()
+
+    torch.multiprocessing.start_processes(worker, nprocs=world_size, start_method="fork")

@@ -1,0 +1,1 @@
+from tests.support.layers import configure, plugin  # noqa: F401

@@ -1,0 +1,16 @@
+"""A pytest plugin that makes torch report one XPU, before vLLM looks. No tensor can live on it."""
+
+import os
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.layers import configure, plugin  # noqa: F401
+
+torch.xpu.is_available = lambda: True
+torch.xpu.device_count = lambda: 1
+torch.xpu.get_device_name = lambda device=None: "Faked XPU"
+torch.xpu.get_device_properties = lambda device=None: SimpleNamespace(
+    total_memory=2**34, max_compute_units=160
+)
+os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # vLLM 0.30 picks that runner only if Triton finds a driver

@@ -1,0 +1,102 @@
+"""The device, the kernel and the engine that a command works with."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_attn_plugin.cli.output import UsageError, one_line, progress
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.route import get_kernel
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """The named device, or else the accelerator, or else the CPU. With its index, as tensors name it."""
+    try:
+        wanted = name.strip().lower() if name else torch.accelerator.current_accelerator(check_available=True)
+        probe = torch.ones(1, device=wanted or "cpu")
+        probe.item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"The device {name or wanted!r} cannot be used: {one_line(error)}") from error
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return f"{device} ({torch.get_device_module(device).get_device_name(device)})"
+
+
+def usable_kernel(name: str, device: torch.device) -> Kernel:
+    if cause := get_kernel(name).unavailable(device):
+        raise UsageError(f"The {name} kernel is unavailable: {cause}.")
+    return get_kernel(name)
+
+
+def load_vllm() -> ModuleType:
+    """vLLM, quiet, and with its engine in this process."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns of having no CUDA
+    if sys.stderr.isatty() and "vllm" not in sys.modules:
+        progress("Importing vLLM...")
+    try:
+        import_module("vllm.engine.arg_utils")
+    except Exception as error:
+        raise UsageError(f"This needs vLLM, which cannot be imported: {one_line(error)}") from error
+    return import_module("vllm")
+
+
+def engine_arguments(model: str, flags: list[str]) -> Any:
+    """vLLM's `EngineArgs` for a model that exists, under the flags that `vllm serve` would take."""
+    path = Path(model := model.strip()).expanduser()
+    if path.exists():
+        model = str(path.parent if path.name == "config.json" else path)
+    elif model.startswith(("/", ".", "~")):  # which vLLM would go on to look for on the hub
+        raise UsageError(f"There is no folder {model!r}.")
+    vllm = load_vllm()
+    from vllm.config import AttentionConfig
+    from vllm.transformers_utils.config import get_config
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> None:
+        raise UsageError(message)
+
+    parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parser.error = refuse
+    try:
+        with _unlogged():
+            arguments = vllm.EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+        AttentionConfig.validate_backend_before(arguments.attention_backend)
+    except UsageError:
+        raise
+    except Exception as error:  # a bad --config file alone can raise three kinds
+        raise UsageError(f"vLLM cannot use {' '.join(flags)!r}: {one_line(error, 1000)}") from error
+    try:
+        with _unlogged():
+            source = arguments.hf_config_path or arguments.model
+            get_config(
+                source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
+            )
+    except Exception as error:
+        cause = re.split(r"\n|Please verify", str(error))[0].strip()
+        raise UsageError(f"No model config can be read from {model!r}: {cause}") from error
+    return arguments
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """vLLM logs a failure, some with a traceback for each attempt, before it raises it."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

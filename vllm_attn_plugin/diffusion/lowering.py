@@ -1,0 +1,108 @@
+"""Lowers a rule, less the keys that a mask drops, to a plan on one of our kernels."""
+
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_attn_plugin.checks.self_check import SelfCheck
+from vllm_attn_plugin.diffusion.masks import KeptKeys
+from vllm_attn_plugin.diffusion.rule import Rule
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Rearranged
+from vllm_attn_plugin.kernels.piecewise import ScratchPages
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.transfer import to_device
+from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule
+from vllm_attn_plugin.visibility.batch import Bools, HostBatch, Ints, ranges, starts_of
+from vllm_attn_plugin.visibility.features import Feature
+
+# What a model may ask of any diffusion layer, whatever the layer's own flag says.
+BIDIRECTIONAL, CAUSAL, SPANS = MaskRule(Direction.BIDIRECTIONAL), MaskRule(), MaskRule(spans=True)
+SELF_CHECK = SelfCheck()
+
+
+def check_kernel(kernel: Kernel, layer: LayerShape, causal: bool, strict: bool) -> None:
+    """Before serving, run the self-check on what `lower` may plan for a packed `layer`.
+
+    A rule that the kernel refuses is reported now only if it is the layer's own: the others may never come.
+    """
+    for form, mask in product((layer, _paged(layer, kernel)), (BIDIRECTIONAL, CAUSAL, SPANS)):
+        if not kernel.refusal(form, mask.features):
+            SELF_CHECK.route(kernel, LayerSpec.of(form, mask), layer.device, strict)
+    SELF_CHECK.route(kernel, LayerSpec.of(layer, CAUSAL if causal else BIDIRECTIONAL), layer.device, strict)
+
+
+def lower(rule: Rule, kept: KeptKeys, layer: LayerShape, kernel: Kernel, strict: bool) -> Lowering:
+    """For the samples' rows and keys laid end to end. `layer` is packed."""
+    if kept.flags is None and rule.is_whole:
+        return _plan(rule.batch(rule.query_len), layer, None, kernel, strict)
+
+    total = rule.samples * rule.key_len
+    keep = np.ones(total, np.bool_) if kept.flags is None else np.frombuffer(kept.flags, np.bool_)
+    kept_before = starts_of(keep.astype(np.int64))
+    lo, hi = ((bound + np.arange(rule.samples)[:, None] * rule.key_len).ravel() for bound in rule.bounds())
+    # A group is a run of rows whose keys start at the same place: a sample, or a packed document.
+    starts_group = np.diff(lo, prepend=-1) != 0
+    seen = kept_before[hi] - kept_before[lo]
+    if not seen.any():
+        return NoKeys()
+    group_rows = np.flatnonzero(starts_group)
+    group_keys = np.maximum.reduceat(seen, group_rows)
+    select = KeySelection.of(
+        np.flatnonzero(keep)[ranges(kept_before[lo[group_rows]], group_keys)], layer.device
+    )
+
+    batch = _sequences(seen, starts_group)
+    if len(batch) == len(group_rows):
+        inner = _plan(batch, layer, None, kernel, strict)
+    else:  # Sequences share their group's keys, which only pages can express.
+        groups = HostBatch.uniform(np.zeros_like(group_keys), group_keys, causal=False)
+        pages = ScratchPages.of(groups, kernel.preferred_block_size, layer.device)
+        group = np.cumsum(starts_group)[batch.query_starts[:-1]] - 1
+        table = pages.block_table.index_select(0, to_device(group, layer.device))
+        inner = Rearranged(pages, _plan(batch, _paged(layer, kernel), table, kernel, strict))
+    return Rearranged(select, inner)
+
+
+def _plan(
+    batch: HostBatch, layer: LayerShape, table: torch.Tensor | None, kernel: Kernel, strict: bool
+) -> Lowering:
+    # Autocast and Ulysses give a layer a shape that nobody could foresee when it was built.
+    direction = Direction(tuple(each for each in Direction.BY_STEP.value if each in batch.features))
+    spec = LayerSpec.of(layer, MaskRule(direction, spans=Feature.SPANS in batch.features))
+    return SELF_CHECK.route(kernel, spec, layer.device, strict).lower(batch, layer, table)
+
+
+def _paged(layer: LayerShape, kernel: Kernel) -> LayerShape:
+    return replace(layer, block_size=kernel.preferred_block_size)
+
+
+def _sequences(seen: Ints, starts_group: Bools) -> HostBatch:
+    """Rows that see their group's first `seen` keys, cut into causal and bidirectional sequences."""
+    step = np.diff(seen, prepend=0)
+    linked = ~starts_group & ((step == 0) | (step == 1))
+    rises = linked & (step == 1)
+    # A row continues the kind of run that leads to it, or else begins the one that leads from it.
+    causal = np.where(linked, rises, np.roll(rises, -1))
+    first = np.flatnonzero(~linked | (causal != np.roll(causal, 1)))
+    query_lens = np.diff(first, append=len(seen))
+    return replace(
+        HostBatch.uniform(query_lens, seen[first + query_lens - 1], causal=True), causal=causal[first]
+    )
+
+
+class KeySelection(NamedTuple):
+    rows: slice | torch.Tensor
+
+    @classmethod
+    def of(cls, rows: Ints, device: torch.device) -> "KeySelection":
+        adjacent = (np.diff(rows) == 1).all()
+        return cls(
+            slice(int(rows[0]), int(rows[-1]) + 1) if adjacent else to_device(rows, device, torch.int64)
+        )
+
+    def arrange(self, source: torch.Tensor) -> torch.Tensor:
+        return source[self.rows] if isinstance(self.rows, slice) else source.index_select(0, self.rows)

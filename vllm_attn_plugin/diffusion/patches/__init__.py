@@ -1,0 +1,1 @@
+"""Changes to vllm-omni, one to a file."""

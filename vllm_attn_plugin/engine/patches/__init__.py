@@ -1,0 +1,1 @@
+"""Changes to vLLM on every platform, one to a file."""

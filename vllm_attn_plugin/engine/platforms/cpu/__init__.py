@@ -1,1 +1,0 @@
-"""Runs the official vLLM wheel, which has no CPU kernels, on a host with no accelerator."""

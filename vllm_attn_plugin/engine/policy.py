@@ -1,0 +1,57 @@
+"""What the plugin does on the platform that vLLM runs on. Each folder of `platforms/` has a subclass."""
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_attn_plugin.kernels.route import Choice
+from vllm_attn_plugin.kernels.shape import LayerShape
+
+# vLLM's `[blocks, kv_heads, block_size, head_size + value_size]`, or vllm-ascend's keys and values apart.
+KVCache = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
+
+_TOKEN_MAJOR = (0, 2, 1, 3)
+_ASCEND_PLATFORM = "vllm_ascend.platform.NPUPlatform"
+_ASCEND_POLICY = "vllm_attn_plugin.platforms.ascend.policy.AscendPolicy"
+
+
+class Policy:
+    """A platform whose own backends `auto` leaves alone. Those that we serve override the methods."""
+
+    # The module that defines `TorchBackend` and its like, as this platform's runner needs them.
+    backends = "vllm_attn_plugin.engine.backend"
+
+    def install_patches(self) -> None:
+        """Those that this platform needs in every process. Safe to repeat."""
+
+    def backend_path(self, kernel: str) -> str:
+        return f"{self.backends}.{kernel.title()}Backend"
+
+    def choose(self, config: VllmConfig) -> Choice:
+        """What `auto` means for this model."""
+        return Choice(None, "auto leaves this platform to its own backends")
+
+    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+        """Why this platform cannot serve the model as chosen, each with its cure."""
+        yield from ()
+
+    def scratch_cache(self, config: VllmConfig, shape: LayerShape, blocks: int) -> KVCache:
+        """A zeroed KV cache, shaped and strided as this platform's allocator would hand it to the layer."""
+        cache = config.cache_config
+        size = (blocks, shape.num_kv_heads, shape.block_size or 0, shape.head_size + shape.value_size)
+        order = (
+            cache.get_resolved_kv_cache_layout().layer_view_order if cache.kv_cache_layout else _TOKEN_MAJOR
+        )
+        return torch.empty_permuted(size, order, dtype=shape.kv_dtype, device=shape.device).zero_()
+
+
+def current_policy() -> Policy:
+    """Our platforms name their policy in `plugin_policy`. vllm-ascend's is known by its own name."""
+    platform = type(current_platform)
+    if any(f"{base.__module__}.{base.__name__}" == _ASCEND_PLATFORM for base in platform.__mro__):
+        return resolve_name(_ASCEND_POLICY)()
+    path = getattr(platform, "plugin_policy", None)
+    return resolve_name(path)() if path else Policy()

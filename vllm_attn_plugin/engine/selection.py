@@ -1,0 +1,60 @@
+"""Who serves a model's dense layers: one of our kernels, or the engine's own backend.
+
+The answer depends only on the settings and the configuration, so every worker reaches the same one.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
+from vllm_attn_plugin.engine.model_rules import is_sparse
+from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.kernels.route import Choice, conflict, get_kernel, report_unavailable
+
+
+@dataclass(frozen=True)
+class _Request:
+    kernel: str
+    source: str
+
+
+def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> Choice:
+    """`selected` is the backend asked for one kind of layer, and defaults to `--attention-backend`."""
+    if config.model_config is not None and is_sparse(config.model_config):
+        return Choice(None, "this model brings its own sparse attention")
+    selected = selected or config.attention_config.backend
+    if (request := _request(selected, is_configured(config))) is not None:
+        if (cause := _unavailable(request.kernel)) is None:
+            return Choice(request.kernel, f"{request.source} asks for it")
+        report_unavailable(request.kernel, request.source, cause, settings.strict())
+    elif selected is not None:
+        return Choice(None, f"--attention-backend {selected.name} asks for it")
+    return current_policy().choose(config)
+
+
+def is_configured(config: VllmConfig) -> bool:
+    """Whether the model's hooks have run. They may have replaced the user's `--attention-backend`."""
+    return getattr(config.model_config, "config_updated", False)
+
+
+def _request(selected: AttentionBackendEnum | None, after_hooks: bool) -> _Request | None:
+    name, from_flag = settings.backend(), kernel_of(selected)
+    variable = f"{settings.BACKEND_VARIABLE}={name}"
+    if selected is None:
+        return None if name in (settings.AUTO, settings.OFF) else _Request(name, variable)
+    flag = f"--attention-backend {selected.name}"
+    # An unavailable kernel left the model to `auto`, and so perhaps to a backend that its hook forced.
+    fell_back = after_hooks and name in settings.KERNEL_NAMES and _unavailable(name)
+    if name not in (settings.AUTO, from_flag) and not fell_back:
+        raise conflict(flag)
+    return _Request(from_flag, flag) if from_flag else None
+
+
+def _unavailable(kernel: str) -> str | None:
+    cause = get_kernel(kernel).unavailable(torch.device(current_platform.device_type))
+    return cause if cause or kernel in ENGINE_KERNELS else "it serves attention() alone, not vLLM"

@@ -1,0 +1,64 @@
+"""What the kernel can do, and how it is reached."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+
+from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend.availability import why_unavailable
+from vllm_attn_plugin.kernels.ascend.lowering import lower
+from vllm_attn_plugin.kernels.ascend.operators import scatter
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.lowering import Lowering
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.visibility.device_batch import Batch
+from vllm_attn_plugin.visibility.features import Feature, Features
+from vllm_attn_plugin.visibility.pieces import NOT_PIECES
+
+
+class AscendKernel(Kernel):
+    name = "ascend"
+    default_on = ("npu",)
+    lacks: ClassVar[Mapping[Feature, str]] = {
+        Feature.SOFTCAP: "no torch-npu attention operator takes one",
+        Feature.ALIBI: "torch-npu's inference operator takes no bias for packed queries",
+        Feature.FP8: "torch-npu's attention operators do not read fp8 on A2 and A3 chips",
+        **NOT_PIECES,
+    }
+    preferred_block_size = limits.BLOCK_SIZE
+    block_size_step = limits.BLOCK_SIZE
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return why_unavailable(device)
+
+    def refusal(self, layer: LayerShape, features: Features) -> str | None:
+        if layer.head_size > limits.MAX_HEAD_SIZE:
+            return f"it takes head sizes up to {limits.MAX_HEAD_SIZE}, not {layer.head_size}"
+        if layer.num_heads > limits.MAX_HEADS:
+            return f"it takes up to {limits.MAX_HEADS} heads, not {layer.num_heads}"
+        if Feature.VALUE_SIZE in features and not limits.suits_inference(layer):
+            return "its only unequal head sizes are keys of {} with values of {}, in half precision".format(
+                *limits.UNEQUAL_SIZES
+            )
+        return super().refusal(layer, features)
+
+    def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
+        return lower(batch.to_host(), layer, block_table)
+
+    def write_cache(
+        self,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        slots: torch.Tensor,
+        scoring: Scoring,
+    ) -> None:
+        if len(slots) and key_cache.dtype == key.dtype and limits.has_dense_blocks(key_cache, value_cache):
+            scatter(key, value, key_cache, value_cache, slots)
+        else:
+            super().write_cache(key, value, key_cache, value_cache, slots, scoring)
+
+
+KERNEL = AscendKernel()

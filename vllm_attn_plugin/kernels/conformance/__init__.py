@@ -1,1 +1,0 @@
-"""Cases and checks that hold every kernel to the dense reference."""

@@ -1,0 +1,63 @@
+"""What the kernel can do, and how it is reached."""
+
+from typing import ClassVar
+
+import torch
+
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.lowering import Lowering
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring, dtype_name
+from vllm_attn_plugin.kernels.xpu import inventory, operators
+from vllm_attn_plugin.kernels.xpu.lowering import lower, missing_kernel
+from vllm_attn_plugin.visibility.device_batch import Batch
+from vllm_attn_plugin.visibility.features import Feature, Features
+from vllm_attn_plugin.visibility.pieces import NOT_PIECES
+
+
+class XpuKernel(Kernel):
+    name = "xpu"
+    fallback = "triton"
+    default_on = ("xpu",)
+    dtypes = (torch.float16, torch.bfloat16)
+    lacks: ClassVar[dict[Feature, str]] = {
+        **NOT_PIECES,
+        Feature.SOFTCAP: "Intel's operator accepts the argument and ignores it",
+        Feature.ALIBI: "Intel's operator accepts the slopes and ignores them",
+        Feature.VALUE_SIZE: "Intel compiles each kernel for one head size",
+    }
+    replays_in_graphs = True
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return operators.unavailable(device)
+
+    def refusal(self, layer: LayerShape, features: Features) -> str | None:
+        if refusal := super().refusal(layer, features):
+            return refusal
+        if layer.kv_dtype not in (layer.dtype, *operators.FP8_FORMATS):
+            return f"it reads no {dtype_name(layer.kv_dtype)} cache"
+        step, most = 16 // layer.kv_dtype.itemsize, inventory.MAX_HEAD_SIZE
+        if layer.head_size % step or layer.head_size > most:
+            return f"it takes head sizes in steps of {step} up to {most}, not {layer.head_size}"
+        # Xe2 takes any multiple of 16, but Xe3's prefill does not.
+        if layer.block_size and layer.block_size not in (16, 32) and layer.block_size % 64:
+            return f"it takes block sizes of 16, 32 or a multiple of 64, not {layer.block_size}"
+        return missing_kernel(layer, features)
+
+    def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
+        return lower(batch, layer, block_table)
+
+    def write_cache(
+        self,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        slots: torch.Tensor,
+        scoring: Scoring,
+    ) -> None:
+        native = operators.can_write(key, key_cache, value_cache)
+        write = operators.write_cache if native else super().write_cache
+        write(key, value, key_cache, value_cache, slots, scoring)
+
+
+KERNEL = XpuKernel()

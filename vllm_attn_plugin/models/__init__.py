@@ -1,0 +1,1 @@
+"""What a model asks of its attention layers. It needs no vLLM."""

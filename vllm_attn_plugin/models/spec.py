@@ -1,0 +1,95 @@
+"""One description of an attention layer, whoever states it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+import torch
+
+from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.visibility.features import Feature, Features
+
+
+class Direction(Enum):
+    """Whether a row sees the keys after it. Each value is what that asks of a kernel."""
+
+    CAUSAL = (Feature.CAUSAL,)
+    BIDIRECTIONAL = (Feature.BIDIRECTIONAL,)
+    BY_STEP = (Feature.CAUSAL, Feature.BIDIRECTIONAL)  # each step has a flag
+    BY_SEQUENCE = (Feature.CAUSAL, Feature.BIDIRECTIONAL, Feature.DEVICE_FLAGS)  # each sequence has one
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """The part of `Visibility` that a layer fixes. Each step brings the lengths, flags and spans."""
+
+    direction: Direction = Direction.CAUSAL
+    window: int | None = None
+    spans: bool = False
+    clamp_spans: bool = False
+    longest_span: int = 0  # where it is known
+    keeps_prompt: bool = False  # the prompt stays visible outside the window
+
+    @cached_property
+    def features(self) -> Features:
+        wide = self.window is not None and self.longest_span > self.window and not self.clamp_spans
+        used = {
+            Feature.WINDOW: self.window is not None,
+            Feature.SPANS: self.spans,
+            Feature.WIDE_SPANS: self.spans and wide,
+            Feature.PREFIX: self.keeps_prompt,
+        }
+        return frozenset((*self.direction.value, *(feature for feature, is_used in used.items() if is_used)))
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    scale: float | None = None  # None where it is not known
+    softcap: float | None = None
+    sinks: bool = False
+    alibi: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    mask: MaskRule
+    scores: ScoreOptions = ScoreOptions()
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    value_size: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    cached: bool = True
+    block_size: int | None = None  # None while the choice is left to the kernel
+
+    @classmethod
+    def of(cls, shape: LayerShape, mask: MaskRule) -> "LayerSpec":
+        """For a layer that is known only by its tensors. It does not keep the size of a soft cap."""
+        return cls(
+            mask=mask,
+            scores=ScoreOptions(None, 1.0 if shape.softcap else None, shape.sinks, shape.alibi),
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads,
+            head_size=shape.head_size,
+            value_size=shape.value_size,
+            dtype=shape.dtype,
+            kv_dtype=shape.kv_dtype,
+            cached=shape.paged,
+            block_size=shape.block_size,
+        )
+
+    @cached_property
+    def features(self) -> Features:
+        """The most that any step can ask of a kernel."""
+        return self.mask.features | self._shape(torch.device("meta"), None).features
+
+    def shape(self, kernel: Kernel, device: torch.device) -> LayerShape:
+        """As `kernel` would meet it."""
+        return self._shape(device, (self.block_size or kernel.preferred_block_size) if self.cached else None)
+
+    def _shape(self, device: torch.device, block_size: int | None) -> LayerShape:
+        heads = (self.num_heads, self.num_kv_heads, self.head_size, self.value_size)
+        options = (self.scores.softcap is not None, self.scores.sinks, self.scores.alibi)
+        return LayerShape(device, self.dtype, self.kv_dtype, *heads, block_size, *options)

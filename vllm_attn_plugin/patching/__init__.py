@@ -1,0 +1,1 @@
+"""Changing vLLM, vllm-ascend or vllm-omni: once, lazily, and never in silence."""

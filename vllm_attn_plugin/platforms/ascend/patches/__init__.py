@@ -1,0 +1,1 @@
+"""Changes to vllm-ascend, one to a file."""

@@ -1,0 +1,81 @@
+"""The platform class. vLLM imports it while it is itself half imported, so this imports little."""
+
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class CpuPluginPlatform(Platform):
+    """Out of tree rather than `CpuPlatform`, so that vLLM's layers use their plain torch forms."""
+
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    # Some sampling functions are compiled in every mode, which would need a C++ compiler.
+    simple_compile_backend = "eager"
+    plugin_policy = "vllm_attn_plugin.platforms.cpu.policy.CpuPolicy"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_attn_plugin.platforms.cpu.worker.CpuWorker"
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
+    ) -> str:
+        """Only layers that our backends do not take come here."""
+        if selected_backend is None:
+            raise ValueError(
+                "On the CPU, vllm-attn-plugin serves dense attention, not MLA or sparse layers. "
+                "Use vLLM's own CPU build for this model."
+            )
+        return selected_backend.get_path()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are for CUDA."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """`torch.manual_seed`, which vLLM also calls, covers the CPU."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.device | None = None) -> float:
+        return psutil.Process().memory_info().rss

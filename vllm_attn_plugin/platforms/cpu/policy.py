@@ -1,0 +1,41 @@
+"""What `auto` means on a machine with no accelerator, and what cannot run there."""
+
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin.engine import compat
+from vllm_attn_plugin.engine.policy import Policy
+from vllm_attn_plugin.kernels.route import Choice
+
+
+class CpuPolicy(Policy):
+    """Its patches are installed by its worker."""
+
+    def choose(self, config: VllmConfig) -> Choice:
+        return Choice("torch", "this host has no accelerator")
+
+    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+        yield from runner_problems(config)
+        selected = config.attention_config.backend
+        if choice.kernel is None and selected is None:
+            yield ValueError(
+                f"No attention backend can serve this model on the CPU, because {choice.reason}. "
+                "Serve it on an accelerator."
+            )
+        elif choice.kernel is None and selected.get_path().startswith("vllm."):
+            yield ValueError(
+                f"--attention-backend {selected.name} needs kernels that this vLLM build lacks on the CPU. "
+                "Leave the flag out, or use PLUGIN_TORCH."
+            )
+
+
+def runner_problems(config: VllmConfig) -> Iterator[Exception]:
+    """What stops the model whatever its attention."""
+    if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
+        yield compat.UnsupportedEngineError(problem)
+    if config.model_config.is_moe:
+        yield NotImplementedError(
+            "The CPU platform of vllm-attn-plugin has no mixture-of-experts layers. "
+            "Use vLLM's own CPU build for this model."
+        )

@@ -1,0 +1,1 @@
+"""Changes to vLLM on an XPU, one to a file."""
