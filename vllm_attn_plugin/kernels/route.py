@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cache, cached_property
 from importlib import import_module
 from typing import NamedTuple
@@ -16,11 +17,20 @@ from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Features
 
-logger = logging.getLogger("vllm_attn_plugin")
+# vLLM gives its level, format and handlers only to loggers under its own name.
+logger = logging.getLogger("vllm.attn_plugin")
 
 
 class FallbackError(RuntimeError):
     """Strict mode met something that would otherwise have run on another kernel."""
+
+
+class Cause(StrEnum):
+    """Why a layer does not run on the kernel that was asked for."""
+
+    UNAVAILABLE = "unavailable"
+    UNSUPPORTED = "unsupported"
+    SELF_CHECK = "self_check"
 
 
 class Choice(NamedTuple):
@@ -60,6 +70,17 @@ class Route:
         if (shape, features) != (self.shape, self.features):
             kernel = choose_route(self.asked, shape, features, self.strict, self.faults).kernel
         return kernel.lower(batch, shape, block_table) if batch.num_rows else NoKeys()
+
+    @property
+    def failed(self) -> bool:
+        """Whether the self-check found any kernel on this route wrong."""
+        return any(fault.applies_to(fault.kernel, self.shape) for fault in self.faults)
+
+    @property
+    def cause(self) -> Cause | None:
+        if self.kernel is self.asked:
+            return None
+        return Cause.SELF_CHECK if _fault(self.asked, self.shape, self.faults) else Cause.UNSUPPORTED
 
     @cached_property
     def cache_writer(self) -> Kernel:
