@@ -47,6 +47,7 @@ def _on_the_cpu(module):
     platform.is_pin_memory_available = classmethod(lambda cls: False)
     platform.get_current_memory_usage = classmethod(lambda cls, device=None: 0)
     platform.get_device_total_memory = classmethod(lambda cls, device_id=0: 2**36)
+    platform.get_global_graph_pool = lambda self: torch.npu.graph_pool_handle()
     platform.get_device_communicator_cls = vars(module.Platform)["get_device_communicator_cls"]
 
 
@@ -57,7 +58,8 @@ import torch_npu  # noqa: E402
 
 torch.npu = torch_npu.npu
 torch_npu.__getattr__ = torch.npu.__getattr__ = _inert
-torch.npu.is_available = torch.npu.is_current_stream_capturing = lambda: False
+torch.npu.is_available = lambda: False
+torch_npu.limits.BY_THE_MANUAL = False
 torch.npu.stream = lambda stream: nullcontext()
 when_imported("vllm_ascend.platform", _on_the_cpu)
 when_imported(

@@ -3,6 +3,7 @@
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # vLLM's own stubs for streams and events
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.ops.triton.sample import categorical_sample
 from vllm_ascend.utils import adapt_patch
@@ -25,6 +26,7 @@ class Worker(CpuWorker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
+        init_workspace_manager(self.device)
         self.model_runner = NPUModelRunner(self.vllm_config, self.device)
 
     def initialize_from_config(self, kv_cache_config):
@@ -36,4 +38,6 @@ class Worker(CpuWorker):
 
     def compile_or_warm_up_model(self):
         self.model_runner._dummy_run(8)  # as an idle data-parallel rank does: attention, but no slots
+        if not self.model_config.enforce_eager:
+            self.model_runner.capture_model()
         return super().compile_or_warm_up_model()

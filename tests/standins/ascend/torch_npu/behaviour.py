@@ -67,6 +67,8 @@ def attend(query, read, key_len, scale, sinks, sparse_mode, mask, pre_tokens, ne
         result = (weights @ value / with_sink).masked_fill(total == 0, 0)
         out[rows, :, : value.shape[-1]] = result.flatten(0, 1).transpose(0, 1)
         row_max[rows], row_sum[rows] = (tensor.flatten(0, 1)[..., 0].T for tensor in (peak, total))
+    if reach is not None and sparse_mode != 2 and 0 < key_len < len(query):
+        out.fill_(torch.nan)  # the manual and the kernel align such rows differently
     return out.to(query.dtype), row_max, row_sum
 
 

@@ -8,11 +8,18 @@ HALF = (torch.float16, torch.bfloat16)
 MAX_TOKENS = 2**20
 MAX_INFERENCE_SEQUENCES = 4096
 MAX_TRAINING_SEQUENCES = 1024
+# vllm-ascend relies on three things that the manual forbids: strided rows, spare rows in a block table,
+# and padding requests with more rows than keys. Clear this to run its backend.
+BY_THE_MANUAL = True
 
 
 def require(condition, message):
     if not condition:
         raise RuntimeError(f"torch-npu stand-in: {message}")
+
+
+def advise(condition, message):
+    require(condition or not BY_THE_MANUAL, message)
 
 
 def check_query(query, key, value, layout, heads, dtypes):
@@ -23,7 +30,7 @@ def check_query(query, key, value, layout, heads, dtypes):
     require(query.dtype == key.dtype == value.dtype, "query, key and value must share a dtype")
     require(key.shape[:-1] == value.shape[:-1], "key and value must share a shape, but for its last axis")
     require(query.numel() and key.numel(), "empty tensors are not supported")
-    require(query.is_contiguous(), "query must be contiguous")
+    advise(query.is_contiguous(), "query must be contiguous")
     require(heads == query.shape[1], f"the head count {heads} is not the query's")
     require(heads <= 256, "at most 256 heads")
     require(len(query) <= MAX_TOKENS, "too many query tokens")
@@ -33,7 +40,7 @@ def check_packed(query, key, value):
     require(
         key.dim() == 3 and key.shape[2] == query.shape[2], "packed keys are (T, N, D), with the query's D"
     )
-    require(key.is_contiguous() and value.is_contiguous(), "key and value must be contiguous")
+    advise(key.is_contiguous() and value.is_contiguous(), "key and value must be contiguous")
     require(query.shape[1] % key.shape[1] == 0, "KV heads must divide the heads")
     require(len(key) <= MAX_TOKENS, "too many key tokens")
 
@@ -51,7 +58,8 @@ def check_pages(cache, block_table, block_size, kv_heads, head_size, key_lens):
     require(cache.dim() == 4 or cache.shape[2] <= 65535, "a cache's N * D is at most 65535")
     require(block_table.dtype == torch.int32, "block_table must be int32")
     require(block_table.dim() == 2 and block_table.is_contiguous(), "block_table must be a contiguous matrix")
-    require(len(block_table) == len(key_lens), "block_table needs one row per sequence")
+    require(len(block_table) >= len(key_lens), "block_table needs one row per sequence")
+    advise(len(block_table) == len(key_lens), "block_table needs one row per sequence")
     require(min(key_lens) >= 0, "key lengths must not be negative")
     require(block_table.shape[1] * block_size >= max(key_lens), "block_table is too narrow")
 
@@ -80,6 +88,6 @@ def check_mask(mask, sparse_mode, pre_tokens, next_tokens, query_lens, key_lens,
     )
     if sparse_mode != 2:
         fits = all(rows <= keys for rows, keys in zip(query_lens, key_lens, strict=True))
-        require(fits, f"sparse_mode {sparse_mode} needs no more queries than keys")
+        advise(fits, f"sparse_mode {sparse_mode} needs no more queries than keys")
     if sparse_mode == 4:
         require(0 <= pre_tokens < 2**31 and 0 <= next_tokens < 2**31, "a band's ends must be in [0, 2^31)")

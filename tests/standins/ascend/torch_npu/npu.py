@@ -1,4 +1,6 @@
-"""The two device queries that need no initialised device."""
+"""Graphs, and the two device queries that need no initialised device."""
+
+from .graphs import *  # noqa: F403
 
 DEVICE_NAME = "Ascend910B3"
 

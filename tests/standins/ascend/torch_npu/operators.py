@@ -50,7 +50,7 @@ def npu_fused_infer_attention_score_v2(
         limits.check_cache_strides(key, value)
         # Four axes always mean that heads come before tokens.
         pages = [c.transpose(1, 2) if c.dim() == 4 else c.unflatten(2, (kv_heads, -1)) for c in (key, value)]
-        readers = [partial(_read_pages, pages, row) for row in block_table]
+        readers = [page_reader(pages, row) for row in block_table[: len(key_lens)]]
     limits.check_sequences(query_lens, key_lens, limits.MAX_INFERENCE_SEQUENCES)
     masking = (sparse_mode, atten_mask, pre_tokens, next_tokens)
     if atten_mask is None:
@@ -133,6 +133,10 @@ def _in_use(cumulative):
 def _packed_readers(key, value, key_lens):
     starts = accumulate(key_lens[:-1], initial=0)
     return [lambda keys, start=start: (key[start + keys], value[start + keys]) for start in starts]
+
+
+def page_reader(pages, table_row):
+    return partial(_read_pages, pages, table_row)
 
 
 def _read_pages(pages, table_row, keys):
