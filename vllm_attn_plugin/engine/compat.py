@@ -1,4 +1,4 @@
-"""The differences between vLLM 0.30 and 0.35, told apart by what the engine offers.
+"""The differences between vLLM 0.23 and 0.35, told apart by what the engine offers.
 
 Version strings decide nothing: builds from source carry meaningless ones. This module imports no vLLM
 at its top, so it can still describe an engine that lacks what the rest of the plugin imports.
@@ -14,18 +14,15 @@ from typing import Any
 from vllm_attn_plugin import settings
 
 ENGINE_API = (
-    "vllm.config:ModelConfig.is_diffusion",
     "vllm.config:ModelConfig.is_mm_prefix_lm",
-    "vllm.config:ModelConfig.rswa_window",
     "vllm.config:VllmConfig.try_verify_and_update_config",
-    "vllm.config.model_arch:ModelArchitectureConfig.per_layer_overrides",
-    "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
-    "vllm.v1.attention.backend:CommonAttentionMetadata.mm_req_doc_ranges",
-    "vllm.v1.attention.backend:CommonAttentionMetadata.rswa_prefix_lens",
+    "vllm.config.model_arch:ModelArchitectureConfig",
     "vllm.v1.attention.backend:CommonAttentionMetadata.seq_lens_cpu_upper_bound",
     "vllm.v1.attention.backends.registry:AttentionBackendEnum",
     "vllm.v1.attention.selector:_cached_get_attn_backend",
 )
+# How vLLM's own allocator learns our cache's layout. vllm-ascend brings another allocator.
+ALLOCATOR_API = ("vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",)
 CPU_RUNNER_API = ("vllm.platforms.interface:Platform.uses_standalone_cpu_model_runner",)
 _PACKAGES = ("torch", "vllm-attn-plugin", "vllm-ascend", "torch-npu", "vllm-xpu-kernels", "vllm-omni")
 
@@ -34,16 +31,21 @@ class UnsupportedEngineError(RuntimeError):
     """The installed vLLM lacks something that the plugin needs."""
 
 
-def unsupported_engine(api: Iterable[str] = ENGINE_API, purpose: str = "run") -> str | None:
-    """What to tell the user if the engine lacks part of `api`, or else None."""
-    if not (missing := [gap for gap in map(_gap, api) if gap]):
+def unsupported_engine(api: Iterable[str] | None = None, purpose: str = "run") -> str | None:
+    """What to tell the user if the engine lacks part of `api`, by default all that this platform needs."""
+    if not (missing := [gap for gap in map(_gap, _platform_api() if api is None else api) if gap]):
         return None
     return (
         f"vllm-attn-plugin cannot {purpose} with this vLLM, which lacks {', '.join(missing)}. "
-        f"Installed: {_installed_versions()}. Tested: vllm 0.35.0 with torch 2.14 and, except for the CPU "
-        f"platform, vllm 0.30.0 with torch 2.13. Install one of those, or set "
-        f"{settings.BACKEND_VARIABLE}=off."
+        f"Installed: {_installed_versions()}. Tested: vllm 0.35.0; vllm 0.30.0, except on the CPU; and "
+        f"vllm 0.23.0 with vllm-ascend 0.23. Install one of those, or set {settings.BACKEND_VARIABLE}=off."
     )
+
+
+def _platform_api() -> tuple[str, ...]:
+    from vllm.platforms import current_platform
+
+    return ENGINE_API if current_platform.device_name == "npu" else (*ENGINE_API, *ALLOCATOR_API)
 
 
 def _gap(path: str) -> str | None:
@@ -63,16 +65,25 @@ def _installed_versions() -> str:
     return ", ".join(dict.fromkeys([f"vllm {vllm.__version__}", *found]))
 
 
+def layer_shapes(model_config: Any, layer: int) -> Any:
+    """A layer's `ModelArchitectureConfig`. 0.23 has only the whole model's."""
+    shapes = model_config.model_arch_config
+    return shapes[layer] if hasattr(shapes, "per_layer_overrides") else shapes
+
+
 def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
     """A layer's number of KV heads, and their size."""
-    shapes, text = model_config.model_arch_config, model_config.hf_text_config
-    heads, size = shapes[layer].total_num_kv_heads, shapes[layer].head_size
-    # 0.30 builds DiffusionGemma's full layers with their own shape, but lists no override for them.
-    overlooked = text.model_type == "diffusion_gemma_text" and not shapes.per_layer_overrides
-    if overlooked and text.layer_types[layer] == "full_attention":
-        heads = getattr(text, "num_global_key_value_heads", None) or heads
-        size = getattr(text, "global_head_dim", None) or size
-    return heads, size
+    shapes, text = layer_shapes(model_config, layer), model_config.hf_text_config
+    heads, size = shapes.total_num_kv_heads, shapes.head_size
+    # Full layers have a shape of their own in Gemma 4, for which 0.23 lists no override, and in
+    # DiffusionGemma, for which 0.30 lists none.
+    listed = getattr(model_config.model_arch_config, "per_layer_overrides", None)
+    if listed or not (global_size := getattr(text, "global_head_dim", None)):
+        return heads, size
+    if text.layer_types[layer] != "full_attention":
+        return heads, text.head_dim
+    own_heads = getattr(text, "attention_k_eq_v", True) and getattr(text, "num_global_key_value_heads", None)
+    return own_heads or heads, global_size
 
 
 def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_attn_plugin.engine.compat import kv_shape
+from vllm_attn_plugin.engine.compat import kv_shape, layer_shapes
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
 
@@ -76,7 +76,7 @@ def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str)
     spec = LayerSpec(
         mask=mask,
         scores=ScoreOptions(None, softcap, bool(_has_sinks(text, sliding)), model.uses_alibi),
-        num_heads=max(model.model_arch_config[index].total_num_attention_heads // ranks, 1),
+        num_heads=max(layer_shapes(model, index).total_num_attention_heads // ranks, 1),
         num_kv_heads=max(kv_heads // ranks, 1),
         head_size=head_size,
         value_size=head_size,

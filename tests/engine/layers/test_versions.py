@@ -24,9 +24,17 @@ def test_one_message_names_the_versions_the_gap_and_a_tested_combination(version
     torch_version = f"torch {torch.__version__.partition('+')[0]}"
     for part in (f"vllm {version}", torch_version, "supported_kv_cache_layouts", "Tested: vllm 0.35.0"):
         assert part in str(refusal.value)
+    assert "0.23.0 with vllm-ascend" in str(refusal.value) and "\n" not in str(refusal.value)
 
     monkeypatch.setenv(settings.BACKEND_VARIABLE, "off")
     register()
+
+
+def test_only_vllm_ascend_can_do_without_the_allocators_layouts(monkeypatch):
+    monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.supported_kv_cache_layouts")
+    assert compat.unsupported_engine()
+    monkeypatch.setattr("vllm.platforms.current_platform.device_name", "npu")
+    assert compat.unsupported_engine() is None
 
 
 def test_the_cpu_platform_needs_the_standalone_runner_and_a_dense_model(tmp_path, monkeypatch):

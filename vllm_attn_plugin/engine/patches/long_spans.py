@@ -14,9 +14,8 @@ _keep = ContextVar("keep_long_spans", default=False)
 
 
 def _needed(module: ModuleType) -> bool:
-    return (
-        "clamp_sliding_window" not in inspect.signature(member(module, "compute_mm_prefix_ranges")).parameters
-    )
+    compute = getattr(module, "compute_mm_prefix_ranges", None)  # 0.23's V2 runner knows no spans
+    return compute is not None and "clamp_sliding_window" not in inspect.signature(compute).parameters
 
 
 def _prepare(prepare_attn: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
