@@ -8,7 +8,8 @@ PLUGIN_NAME = "vllm_attn_plugin"
 BACKEND_VARIABLE = "VLLM_ATTN_PLUGIN_BACKEND"
 STRICT_VARIABLE = "VLLM_ATTN_PLUGIN_STRICT"
 SELF_CHECK_VARIABLE = "VLLM_ATTN_PLUGIN_SELF_CHECK"
-VARIABLES = (BACKEND_VARIABLE, STRICT_VARIABLE, SELF_CHECK_VARIABLE)
+SKIP_VARIABLE = "VLLM_ATTN_PLUGIN_SKIP"
+VARIABLES = (BACKEND_VARIABLE, STRICT_VARIABLE, SELF_CHECK_VARIABLE, SKIP_VARIABLE)
 # Guides still teach it.
 RETIRED_VARIABLE = "VLLM_ATTENTION_BACKEND"
 RETIRED_VARIABLE_ADVICE = (
@@ -17,6 +18,7 @@ RETIRED_VARIABLE_ADVICE = (
 
 AUTO = "auto"
 OFF = "off"
+ALL = "all"
 # Each name is a folder of `kernels/` whose `kernel.py` defines `KERNEL`. `auto` tries them in order.
 KERNEL_NAMES = ("ascend", "xpu", "triton", "torch", "ipex")
 
@@ -45,6 +47,15 @@ def strict() -> bool:
 def self_check() -> bool:
     """Whether workers check their kernels before serving."""
     return _switch(SELF_CHECK_VARIABLE, default=True)
+
+
+def skipped() -> list[str]:
+    """The names of the patches, mends and refusals to leave out."""
+    return os.environ.get(SKIP_VARIABLE, "").lower().replace("-", "_").replace(",", " ").split()
+
+
+def skips(name: str) -> bool:
+    return not {name, ALL}.isdisjoint(skipped())
 
 
 def validate() -> None:

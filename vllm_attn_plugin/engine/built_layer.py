@@ -1,11 +1,61 @@
-"""The `LayerSpec` of a layer that vLLM builds, from its constructor's arguments."""
+"""A layer's `LayerSpec`, to and from the arguments with which vLLM constructs it."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
+
+_CACHE_DTYPES = {"fp8_e5m2": torch.float8_e5m2, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def spec_of_arguments(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> LayerSpec:
+    """From the arguments of `Attention.__init__`, and what a subclass has set on `layer` before it."""
+    cache, window = arguments.get("cache_config"), arguments.get("per_layer_sliding_window")
+    scores = ScoreOptions(
+        float(arguments["scale"]),
+        arguments.get("logits_soft_cap") or None,
+        arguments.get("sinks") is not None,
+        arguments.get("alibi_slopes") is not None,
+    )
+    heads, head_size = arguments["num_heads"], arguments["head_size"]
+    spec = _spec(
+        config,
+        arguments.get("attn_type", AttentionType.DECODER),
+        cache.sliding_window if window is None and cache else window,
+        scores,
+        (heads, arguments.get("num_kv_heads") or heads, head_size),
+        cache.cache_dtype if cache else "auto",
+    )
+    mask = replace(
+        spec.mask,
+        clamp_spans=arguments.get("mm_prefix_clamp_sliding_window", False),
+        chunk=getattr(layer, "attention_chunk_size", None),
+    )
+    if any(base.__name__ == "PrefillPrefixLMAttention" for base in type(layer).__mro__):
+        mask = replace(mask, direction=Direction.BY_STEP, bidirectional_prompt=True)
+    return replace(spec, mask=mask, value_size=arguments.get("head_size_v") or head_size)
+
+
+def mended_arguments(arguments: dict[str, Any], built: LayerSpec, spec: LayerSpec) -> dict[str, Any]:
+    """`arguments`, which give `built`, changed to give `spec`."""
+    changes: dict[str, Any] = {}
+    if spec.mask.window != built.mask.window:
+        changes["per_layer_sliding_window"] = spec.mask.window
+        if spec.mask.window is None and (cache := arguments.get("cache_config")):
+            changes["cache_config"] = copy(cache)  # whose window is the layer's default
+            changes["cache_config"].sliding_window = None
+    if spec.cached != built.cached:
+        changes["attn_type"] = AttentionType.DECODER if spec.cached else AttentionType.ENCODER_ONLY
+    if spec.scores != built.scores:
+        changes |= {"scale": spec.scores.scale, "logits_soft_cap": spec.scores.softcap}
+    return arguments | changes
 
 
 def built_spec(
@@ -16,7 +66,23 @@ def built_spec(
     heads: tuple[int, int, int],
     kv_cache_dtype: str,
 ) -> LayerSpec:
-    """`heads` is their number, the number of KV heads, and their size."""
+    """From an impl's arguments. `heads` is their number, the number of KV heads, and their size."""
+    spec = _spec(config, attn_type, window, scores, heads, kv_cache_dtype)
+    if spec.kv_dtype == torch.uint8:
+        raise NotImplementedError(f"vllm-attn-plugin has no {kv_cache_dtype} cache. Use auto or fp8.")
+    if config and (layer := record_of(config).building):
+        return replace(spec, mask=layer.spec.mask, value_size=layer.spec.value_size)
+    return spec
+
+
+def _spec(
+    config: VllmConfig | None,
+    attn_type: str,
+    window: int | None,
+    scores: ScoreOptions,
+    heads: tuple[int, int, int],
+    kv_cache_dtype: str,
+) -> LayerSpec:
     # vLLM builds each model, a drafter too, under its own dtype. Other callers leave torch's default.
     dtype = torch.get_default_dtype()
     if config and config.model_config and dtype == torch.float32:
@@ -31,7 +97,7 @@ def built_spec(
         head_size=heads[2],
         value_size=heads[2],
         dtype=dtype,
-        kv_dtype=_cache_dtype(kv_cache_dtype, dtype) if cached else dtype,
+        kv_dtype=cache_dtype(kv_cache_dtype, dtype) if cached else dtype,
         cached=cached,
         block_size=cache.block_size if cache and cache.user_specified_block_size else None,
     )
@@ -51,12 +117,10 @@ def _mask(config: VllmConfig | None, attn_type: str, window: int | None) -> Mask
     )
 
 
-def _cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:
+def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:
+    """Bytes, for a format that only a stock backend reads."""
     if kv_cache_dtype == "auto":
         return model_dtype
     if kv_cache_dtype in ("fp8", "fp8_e4m3"):
         return current_platform.fp8_dtype()
-    known = {"fp8_e5m2": torch.float8_e5m2, "float16": torch.float16, "bfloat16": torch.bfloat16}
-    if kv_cache_dtype not in known:
-        raise NotImplementedError(f"vllm-attn-plugin has no {kv_cache_dtype} cache. Use auto or fp8.")
-    return known[kv_cache_dtype]
+    return _CACHE_DTYPES.get(kv_cache_dtype, torch.uint8)

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from pkgutil import resolve_name
+from typing import ClassVar
 
 import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.models.spec import LayerSpec
 
 # vLLM's `[blocks, kv_heads, block_size, head_size + value_size]`, or vllm-ascend's keys and values apart.
 KVCache = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
@@ -23,6 +27,9 @@ class Policy:
 
     # The module that defines `TorchBackend` and its like, as this platform's runner needs them.
     backends = "vllm_attn_plugin.engine.backend"
+    # The names of the refusals in `problems`, and what goes wrong without each.
+    refusals: ClassVar[dict[str, str]] = {}
+    has_stock_backend = True
 
     def install_patches(self) -> None:
         """Those that this platform needs in every process. Safe to repeat."""
@@ -31,8 +38,20 @@ class Policy:
         return f"{self.backends}.{kernel.title()}Backend"
 
     def choose(self, config: VllmConfig) -> Choice:
-        """What `auto` means for this model."""
-        return Choice(None, "auto leaves this platform to its own backends")
+        """What `auto` means for the whole model: the kernel of its first layer that leaves stock."""
+        treatments = [self.treat(config, kind.spec) for kind in layer_kinds(config)]
+        notable = sorted(treatments, key=lambda each: (each.kernel is None, not each.corrections))
+        if not notable:
+            return Choice(None, "this model has no dense attention layer")
+        return Choice(notable[0].kernel, notable[0].reason)
+
+    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+        """What `auto` means for one layer. It needs neither the device nor its vendor's package."""
+        return Treatment(None, "auto leaves this platform to its own backends")
+
+    def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
+        """The stock backend's features that naming this kernel costs."""
+        return ()
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Why this platform cannot serve the model as chosen, each with its cure."""

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
 from vllm_attn_plugin.engine.model_rules import is_sparse
 from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, conflict, get_kernel, report_unavailable
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,36 @@ class _Request:
 
 
 def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> Choice:
-    """`selected` is the backend asked for one kind of layer, and defaults to `--attention-backend`."""
+    """For the whole model. `selected` defaults to `--attention-backend`."""
+    return _overruling(config, selected) or current_policy().choose(config)
+
+
+def treat(config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+    """For one layer."""
+    policy = current_policy()
+    auto = policy.treat(config, spec, drafter)
+    if (choice := _overruling(config, _selected_for(config, spec))) is None:
+        return auto
+    if choice.kernel is not None:
+        return Treatment(*choice, auto.stock_faults, lost=policy.lost_with(config, choice.kernel))
+    corrections = () if auto.kernel else tuple(name for name in auto.corrections if not settings.skips(name))
+    return Treatment(*choice, auto.stock_faults, corrections)
+
+
+def _selected_for(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum | None:
+    if not (by_kind := getattr(config.attention_config, "backend_per_kind", None)):
+        return None
+    from vllm.v1.attention.selector import get_attn_spec_kind
+
+    attn_type = AttentionType.DECODER
+    if spec.mask.direction is Direction.BIDIRECTIONAL:
+        attn_type = AttentionType.ENCODER_DECODER if spec.cached else AttentionType.ENCODER_ONLY
+    kind = get_attn_spec_kind(use_mla=False, has_sliding_window=bool(spec.mask.window), attn_type=attn_type)
+    return by_kind.get(kind.value)
+
+
+def _overruling(config: VllmConfig, selected: AttentionBackendEnum | None) -> Choice | None:
+    """What comes before the platform's policy: the model's own needs, then the user's settings."""
     if config.model_config is not None and is_sparse(config.model_config):
         return Choice(None, "this model brings its own sparse attention")
     selected = selected or config.attention_config.backend
@@ -34,7 +66,9 @@ def choose(config: VllmConfig, selected: AttentionBackendEnum | None = None) -> 
         report_unavailable(request.kernel, request.source, cause, settings.strict())
     elif selected is not None:
         return Choice(None, f"--attention-backend {selected.name} asks for it")
-    return current_policy().choose(config)
+    if settings.skips(settings.ALL) and current_policy().has_stock_backend:
+        return Choice(None, f"{settings.SKIP_VARIABLE}={settings.ALL} asks for it")
+    return None
 
 
 def is_configured(config: VllmConfig) -> bool:

@@ -30,6 +30,8 @@ class MaskRule:
     clamp_spans: bool = False
     longest_span: int = 0  # where it is known
     keeps_prompt: bool = False  # the prompt stays visible outside the window
+    chunk: int | None = None  # a row sees only its own run of this many. vLLM makes each run a sequence
+    bidirectional_prompt: bool = False  # the prompt sees all of itself, and what is generated is causal
 
     @cached_property
     def features(self) -> Features:

@@ -26,6 +26,8 @@ class Patch:
     needed: Callable[[ModuleType], bool] | None = None
     # Given, only these models need the modules to exist: a build may leave out models that it cannot run.
     model_types: tuple[str, ...] = ()
+    # False where the plugin cannot run or report without it.
+    skippable: bool = True
     _active: bool | None = field(default=None, init=False)
 
     def install(self) -> None:

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.patching.patch import Patch
 
 # A patch changes the whole process, so this list does not belong to any one engine.
@@ -17,6 +18,8 @@ def patches_in(package: str) -> list[Patch]:
 
 def install(*patches: Patch) -> None:
     for patch in patches:
+        if patch.skippable and settings.skips(patch.name):
+            continue
         patch.install()
         _installed[patch.name] = patch
 

@@ -51,4 +51,5 @@ PATCH = Patch(
     scope="Every platform",
     exit="Once vLLM pickles a registered backend by name",
     edits={"vllm.v1.attention.backends.registry": lambda module: _register()},
+    skippable=False,
 )

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionType
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.backend_names import kernel_of
 from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.selection import choose
 from vllm_attn_plugin.engine.validation import check_encoder_layer
 from vllm_attn_plugin.patching.patch import Patch
@@ -29,7 +30,14 @@ def _backend_path(
     if attn_selector_config.attn_type == AttentionType.ENCODER_ONLY:
         check_encoder_layer(config)
     is_dense = not (attn_selector_config.use_mla or attn_selector_config.use_sparse)
-    kernel = choose(config, selected_backend).kernel if is_dense else None
+    kernel = None
+    if is_dense and (layer := record_of(config).building):
+        kernel = layer.treatment.kernel
+        # vLLM sets this for the whole model, though some of its layers may get no spans.
+        if kernel and not layer.spec.mask.spans:
+            attn_selector_config = attn_selector_config._replace(use_mm_prefix=False)
+    elif is_dense:
+        kernel = choose(config, selected_backend).kernel
     if kernel is None:
         selected_backend = None if kernel_of(selected_backend) else selected_backend
         return stock(platform, selected_backend, attn_selector_config, *args, **kwargs)
@@ -53,4 +61,5 @@ PATCH = Patch(
     scope="Every platform",
     exit="Once platforms honour a registered backend",
     edits={"vllm.platforms": _edit},
+    skippable=False,
 )

@@ -23,4 +23,5 @@ PATCH = Patch(
     scope="Every platform",
     exit="Once general plugins get a hook on the configuration",
     edits={"vllm.config.vllm": _edit},
+    skippable=False,
 )

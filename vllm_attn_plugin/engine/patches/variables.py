@@ -20,4 +20,5 @@ PATCH = Patch(
     scope="Every platform, even when the plugin is off",
     exit="Once plugins can declare variables",
     edits={"vllm.envs": _edit},
+    skippable=False,
 )

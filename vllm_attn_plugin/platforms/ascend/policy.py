@@ -8,8 +8,10 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.policy import KVCache, Policy
+from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import install, patches_in
 from vllm_attn_plugin.platforms.ascend import stock
 
@@ -28,6 +30,9 @@ class AscendPolicy(Policy):
         if options := [*stock.stock_only_options(config), *stock.context_parallel_options(config)]:
             return Choice(None, f"only vllm-ascend's backend supports {' and '.join(options)}")
         return Choice("ascend", reason)
+
+    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+        return Treatment(*self.choose(config))
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         if choice.kernel is None:

@@ -6,14 +6,21 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine import compat
 from vllm_attn_plugin.engine.policy import Policy
+from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice
+from vllm_attn_plugin.models.spec import LayerSpec
 
 
 class CpuPolicy(Policy):
     """Its patches are installed by its worker."""
 
+    has_stock_backend = False
+
     def choose(self, config: VllmConfig) -> Choice:
         return Choice("torch", "this host has no accelerator")
+
+    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+        return Treatment(*self.choose(config))
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         yield from runner_problems(config)

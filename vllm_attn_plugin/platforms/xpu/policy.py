@@ -8,7 +8,9 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.policy import Policy
+from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, fallbacks, get_kernel
+from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import install, patches_in
 from vllm_attn_plugin.platforms.xpu.stock import flash_fault, forced_off_flash, shortcoming
 
@@ -38,6 +40,9 @@ class XpuPolicy(Policy):
         return Choice(
             next(fallbacks(xpu, _DEVICE)).name, f"{reason}, and the xpu kernel cannot help: {refusals[0]}"
         )
+
+    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+        return Treatment(*self.choose(config))
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Of vLLM's own backends, which its XPU platform never validates. The common checks cover ours."""

@@ -97,4 +97,5 @@ PATCH = Patch(
     scope="The CPU platform",
     exit="Once vLLM's PyPI wheel has CPU kernels",
     edits={"vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": _edit},
+    skippable=False,
 )

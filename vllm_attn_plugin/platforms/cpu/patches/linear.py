@@ -54,4 +54,5 @@ PATCH = Patch(
     scope="The CPU platform",
     exit="Once vLLM's PyPI wheel has CPU kernels",
     edits={"vllm.model_executor.layers.utils": _edit},
+    skippable=False,
 )

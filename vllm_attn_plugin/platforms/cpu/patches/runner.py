@@ -31,4 +31,5 @@ PATCH = Patch(
     scope="The CPU platform",
     exit="Once vLLM's PyPI wheel has CPU kernels",
     edits={"vllm._cpu_ops": _edit_operators, "torch.accelerator": _edit_torch},
+    skippable=False,
 )

@@ -1,0 +1,43 @@
+"""Start-up errors have names, so that an operator can lift one and keep the rest."""
+
+from collections.abc import Iterable
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.log import logger
+
+# What goes wrong without each. A platform's own are in its policy.
+REFUSALS = {
+    "sharded_encoder": "Each rank sees only its shard of a bidirectional sequence",
+    "context_parallelism": "A kernel of the plugin sees only one rank's keys",
+    "image_budget": "An image that fits no prefill chunk is never scheduled",
+    "encoder_budget": "A sequence longer than the token budget is never scheduled",
+    "remote_span_hits": "A KV connector's hit can end inside an image, whose rest then misses keys",
+    "fp8_query": "The first request fails",
+    "draft_metadata": "The first request fails",
+    "bidirectional_generation": "A bidirectional model generates as if it were causal",
+    "dual_chunks": "Beyond its first chunk, the model sees positions that it was not trained on",
+    "unlike_reference": "In strict mode too, a difference from the reference that has no mend is served",
+}
+
+
+def refusal(name: str, error: Exception) -> Exception:
+    """`error`, which now says how to lift it."""
+    error.args = (f"{error} [{settings.SKIP_VARIABLE}={name} lifts this refusal.]",)
+    vars(error)["refusal_name"] = name
+    return error
+
+
+def refuse(problems: Iterable[Exception]) -> None:
+    """Raise all that are not skipped, as one error."""
+    standing = []
+    # Layers of several kinds can have the same problem.
+    for text, problem in {str(problem): problem for problem in problems}.items():
+        if (name := getattr(problem, "refusal_name", None)) and settings.skips(name):
+            logger.warning_once("vllm-attn-plugin: not refusing %s: %s", name, text.rpartition(" [")[0])
+        else:
+            standing.append(problem)
+    if len(standing) == 1:
+        raise standing[0]
+    if standing:
+        listed = "".join(f"\n  - {problem}" for problem in standing)
+        raise type(standing[0])(f"This configuration has {len(standing)} problems:{listed}")
