@@ -57,6 +57,19 @@ def gemma2(folder):
     return save(transformers.Gemma2ForCausalLM, config, folder)
 
 
+def gpt_oss(folder, window=24):
+    """Sinks, a sliding layer and a full one, and four experts with biases."""
+    config = transformers.GptOssConfig(
+        **DECODER_SHAPE, sliding_window=window, num_local_experts=4, num_experts_per_tok=2
+    )
+    model = save(transformers.GptOssForCausalLM, config, folder)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("sinks", "bias")):
+            torch.nn.init.normal_(parameter, std=2.0 if name.endswith("sinks") else 0.2)
+    model.save_pretrained(folder)
+    return model
+
+
 def bloom(folder):
     config = transformers.BloomConfig(
         vocab_size=256, hidden_size=128, n_layer=2, n_head=2, initializer_range=0.2

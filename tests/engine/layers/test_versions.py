@@ -37,9 +37,9 @@ def test_only_vllm_ascend_can_do_without_the_allocators_layouts(monkeypatch):
     assert compat.unsupported_engine() is None
 
 
-def test_the_cpu_platform_needs_the_standalone_runner_and_a_dense_model(tmp_path, monkeypatch):
+def test_the_cpu_platform_needs_the_standalone_runner_and_experts_without_lora(tmp_path, monkeypatch):
     monkeypatch.delattr("vllm.platforms.interface.Platform.uses_standalone_cpu_model_runner", raising=False)
     (tmp_path / "config.json").write_text(json.dumps(checkpoints.GPT_OSS))
-    both = r"serve on the CPU .*standalone.*Installed: vllm.*\n.*no mixture-of-experts"
+    both = r"serve on the CPU .*standalone.*Installed: vllm.*\n.*without LoRA"
     with pytest.raises(compat.UnsupportedEngineError, match=both):
-        engine_config(tmp_path, skip_tokenizer_init=True)
+        engine_config(tmp_path, skip_tokenizer_init=True, enable_lora=True)

@@ -45,6 +45,10 @@ class CpuPluginPlatform(Platform):
         return selected_backend.get_path()
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
 

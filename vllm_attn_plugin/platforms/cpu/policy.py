@@ -41,8 +41,8 @@ def runner_problems(config: VllmConfig) -> Iterator[Exception]:
     """What stops the model whatever its attention."""
     if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
         yield compat.UnsupportedEngineError(problem)
-    if config.model_config.is_moe:
+    if config.model_config.is_moe and (config.model_config.quantization or config.lora_config):
         yield NotImplementedError(
-            "The CPU platform of vllm-attn-plugin has no mixture-of-experts layers. "
-            "Use vLLM's own CPU build for this model."
+            "The CPU platform of vllm-attn-plugin runs mixture-of-experts layers only with unquantised "
+            "weights and without LoRA. Use such a checkpoint, with any adapter merged into it."
         )
