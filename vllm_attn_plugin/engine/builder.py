@@ -1,14 +1,16 @@
 """The metadata builder, shared by all kernels."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.base import Kernel
 
 
 class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
@@ -23,20 +25,29 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             most = vllm_config.scheduler_config.max_num_seqs
             self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
         # Every runner makes its builders once the cache's layout is known, and before it serves.
-        for layer in _our_layers(vllm_config, layer_names):
+        layers = _our_layers(vllm_config, layer_names)
+        for layer in layers:
             layer.impl.settle(layer, vllm_config, kv_cache_spec.block_size, device)
+        # This lets a drafter put all its steps in one graph. Only `build` refreshes the prompts' lengths.
+        self.supports_draft_decode_metadata_update = self._prompt_lens is None and all(
+            kernel.replays_any_lengths for kernel in _kernels(layers)
+        )
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
         names = vllm_config.compilation_config.static_forward_context
-        impls = [layer.impl for layer in _our_layers(vllm_config, names)]
-        if not all(
-            impl.route.asked.replays_in_graphs and impl.route.kernel.replays_in_graphs for impl in impls
-        ):
+        layers = _our_layers(vllm_config, names)
+        if not all(kernel.replays_in_graphs for kernel in _kernels(layers)):
             return AttentionCGSupport.NEVER
-        # Spans are fixed when a graph is captured. A one-token query is never inside one that matters.
-        if any(impl.spec.mask.spans for impl in impls):
+        # A graph is captured without spans, so it must never replay two tokens of one prompt. The V2
+        # runner keeps those out of its uniform graphs. The V1 runner goes by the batch's shape alone.
+        if any(layer.impl.spec.mask.spans for layer in layers):
+            if getattr(vllm_config, "use_v2_model_runner", True):
+                return AttentionCGSupport.UNIFORM_BATCH
             return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        follows = all(kernel.replays_any_lengths for kernel in _kernels(layers))
+        if follows and _graphs_hold_prompts(vllm_config) and all(layer.impl.spec.cached for layer in layers):
+            return AttentionCGSupport.ALWAYS
         return AttentionCGSupport.UNIFORM_BATCH
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
@@ -48,7 +59,13 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
                 "This model's attention runs on a kernel that cannot be captured in a graph. "
                 "Set cudagraph_mode to PIECEWISE, or pass --enforce-eager."
             )
-        return self.build(0, common_attn_metadata)
+        step = self.build(0, common_attn_metadata)
+        if _graphs_hold_prompts(config):
+            step.batch = replace(step.batch, query_lens_vary=True)
+        return step
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """A step reads the drafter's buffers where they lie."""
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -59,6 +76,15 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             if common.rswa_prefix_lens is not None:  # the dummy batch of a graph's capture has none
                 prompt_lens.copy_(common.rswa_prefix_lens[: common.num_reqs], non_blocking=True)
         return Step.of(common, self._bounds_are_exact, prompt_lens)
+
+
+def _graphs_hold_prompts(config: VllmConfig) -> bool:
+    return config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+
+
+def _kernels(layers: list[Any]) -> set[Kernel]:
+    """A step that needs less than its layer may can run on the kernel that was asked for."""
+    return {kernel for layer in layers for kernel in (layer.impl.route.asked, layer.impl.route.kernel)}
 
 
 def _our_layers(config: VllmConfig, names: Iterable[str]) -> list[Any]:

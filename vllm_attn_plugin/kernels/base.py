@@ -33,6 +33,8 @@ class Kernel(ABC):
     block_size_step: ClassVar[int] = 16
     # Whether a graph captured on a uniform batch replays rightly after its `DeviceBatch` changes.
     replays_in_graphs: ClassVar[bool] = False
+    # Whether a lowering follows any change of lengths on the device: see `DeviceBatch.query_lens_vary`.
+    replays_any_lengths: ClassVar[bool] = False
     # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
     ignores_unseen_keys: ClassVar[bool] = False
 

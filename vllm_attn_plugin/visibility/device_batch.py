@@ -26,6 +26,8 @@ class DeviceBatch:
     prefix: torch.Tensor | None = None  # int32 [sequences]
     spans: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int64))  # as in `HostBatch`
     clamp_spans: bool = False
+    # A graph will replay this launch with other query lengths, which add up to `num_rows` or less.
+    query_lens_vary: bool = False
 
     @classmethod
     def of(cls, batch: HostBatch, device: torch.device) -> "DeviceBatch":

@@ -177,6 +177,17 @@ class Proofs:
         captured.seq_lens.fill_(LENGTH)
         prove(probe.run(LENGTH - 1, step=step), probe.reference()[-1:], probe.inputs[2, :1].double())
 
+    def supports_draft_decode_metadata_update(self):
+        """A drafter builds one step, and then only advances its lengths."""
+        probe = Probe(self._plain)
+        probe.run(0, LENGTH - 1)
+        common = common_metadata([1], [1])
+        step = probe.builder.build(0, common)
+        probe.run(0, 1, step)
+        common.seq_lens.fill_(LENGTH)
+        probe.builder.update_draft_decode_metadata(step)
+        prove(probe.run(LENGTH - 1, step=step), probe.reference()[-1:], probe.inputs[2, :1].double())
+
     def by_name(self):
         proofs = {name: getattr(self, name) for name in dir(self) if name[0] != "_"}
         # These restrict nothing, or are the tables behind a `supports_` method, which vLLM asks instead.

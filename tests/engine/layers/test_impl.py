@@ -116,7 +116,12 @@ def test_graph_support_follows_the_kernel_that_really_runs(configure):
         return builder.get_cudagraph_support(builder.vllm_config, builder.kv_cache_spec).name
 
     assert support(builder(checkpoints.QWEN2, "triton")) == "UNIFORM_BATCH"
-    assert support(builder(checkpoints.GEMMA3, "triton")) == "UNIFORM_SINGLE_TOKEN_DECODE"
+    spans = builder(checkpoints.GEMMA3, "triton")
+    spans.vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+    for is_v2, wanted in ((True, "UNIFORM_BATCH"), (False, "UNIFORM_SINGLE_TOKEN_DECODE")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(type(spans.vllm_config), "use_v2_model_runner", is_v2, raising=False)
+            assert support(spans) == wanted
     eager = builder(checkpoints.QWEN2, "torch")
     assert support(eager) == "NEVER"
     eager.vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
