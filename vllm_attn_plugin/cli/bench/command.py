@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 
 import torch
 
-from vllm_attn_plugin.cli.bench import attention, diffusion, generation, metadata, pieces, plan
+from vllm_attn_plugin.cli.bench import attention, diffusion, engine, generation, metadata, pieces, plan
 from vllm_attn_plugin.cli.bench.contest import Workload
 from vllm_attn_plugin.cli.bench.timing import PeerResult, Result, measure
 from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel
@@ -16,8 +16,10 @@ from vllm_attn_plugin.cli.packages import installed_versions
 from vllm_attn_plugin.kernels import flash_pieces
 from vllm_attn_plugin.kernels.route import default_kernel
 
-WORKLOADS = [
-    each for group in (attention, pieces, diffusion, metadata, plan, generation) for each in group.WORKLOADS
+WORKLOADS: list[Workload | engine.Cell] = [
+    each
+    for group in (attention, pieces, diffusion, metadata, plan, generation, engine)
+    for each in group.WORKLOADS
 ]
 
 
@@ -27,11 +29,14 @@ def run(arguments: Namespace) -> Report:
         return Report({"workloads": names}, "\n".join(names))
     device = chosen_device(arguments.device)
     kernel = default_kernel(device) if arguments.kernel is None else usable_kernel(arguments.kernel, device)
-    workloads = _named(arguments.workloads) if arguments.workloads else _defaults(device)
+    chosen = _named(arguments.workloads) if arguments.workloads else _defaults(device)
+    workloads = [each for each in chosen if isinstance(each, Workload)]
     results = []
     for number, workload in enumerate(workloads, 1):
         progress(f"[{number}/{len(workloads)}] {workload.name}")
         results.append(measure(workload, kernel, device, arguments.peer_time_limit))
+    if cells := [each for each in chosen if isinstance(each, engine.Cell)]:
+        results += engine.measure_cells(cells, kernel, device)
 
     data = {"device": device_name(device), "kernel": kernel.name, "versions": installed_versions()}
     header = ("workload", "ours, ms", "plan, ms", "peer", "peer, ms", "peer / ours", "outputs")
@@ -41,7 +46,7 @@ def run(arguments: Namespace) -> Report:
     return Report(data | {"results": list(map(asdict, results))}, text, ok=agree and ran)
 
 
-def _named(patterns: list[str]) -> list[Workload]:
+def _named(patterns: list[str]) -> list[Workload | engine.Cell]:
     found = []
     for pattern in patterns:
         if not (matches := [each for each in WORKLOADS if fnmatch(each.name, pattern.strip().lower())]):
@@ -50,7 +55,7 @@ def _named(patterns: list[str]) -> list[Workload]:
     return list(dict.fromkeys(found))
 
 
-def _defaults(device: torch.device) -> list[Workload]:
+def _defaults(device: torch.device) -> list[Workload | engine.Cell]:
     places = ["any", "cpu" if device.type == "cpu" else "accelerator"]
     places += ["nvidia"] * (flash_pieces.KERNEL.unavailable(device) is None)
     return [workload for workload in WORKLOADS if workload.default_on in places]

@@ -1,0 +1,91 @@
+"""The whole engine on a GPU, compiled and with graphs: on our kernel, and on vLLM's own Triton backend."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
+from random import Random
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from vllm_attn_plugin.cli.bench.engine_process import STOCK, EngineProcess, Model, Requests
+from vllm_attn_plugin.cli.bench.timing import PeerResult, Result
+from vllm_attn_plugin.cli.output import one_line, progress
+from vllm_attn_plugin.kernels.base import Kernel
+
+# A cell takes the fewest turns, and then more until its seconds are spent.
+FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 9, 2
+
+
+def _model(model_type: str, architecture: str, sizes: tuple[int, ...], window: int | None = None) -> Model:
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
+    fields = {"architectures": [architecture], "sliding_window": window, "tie_word_embeddings": True}
+    return Model(model_type, dict(zip(names, sizes, strict=True)) | fields)
+
+
+# Each has about a billion parameters. The first has Llama 3.2 1B's shape, and the last Gemma 3 1B's.
+MODELS = {
+    "head64": _model("mistral", "MistralForCausalLM", (128256, 2048, 8192, 16, 32, 8, 64)),
+    "head128": _model("mistral", "MistralForCausalLM", (32768, 2048, 6144, 20, 16, 4, 128)),
+    "gemma": _model("gemma3_text", "Gemma3ForCausalLM", (262144, 1152, 6912, 26, 4, 1, 256), window=512),
+}
+_random = Random(0)
+LOADS: dict[str, Requests] = {
+    "1x128": ((128, 128),),
+    "16x128": ((128, 128),) * 16,
+    "128x128": ((128, 256),) * 128,
+    "mixed": tuple((_random.randrange(8, 2000), _random.randrange(8, 200)) for _ in range(200)),
+    "1x16000": ((16_000, 128),),
+    "32x4000": ((4000, 256),) * 32,
+    "first-token": ((30_000, 1),),
+}
+
+
+class Cell(NamedTuple):
+    model: str
+    load: str
+    default_on: str = "none"
+
+    @property
+    def name(self) -> str:
+        return f"engine-{self.model}-{self.load}"
+
+
+WORKLOADS = tuple(Cell(model, load) for model in MODELS for load in LOADS)
+
+
+def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -> Iterator[Result]:
+    """The engines start side by side, which takes minutes. Then one runs at a time."""
+    if device.type == "cpu" or device.index:
+        reason = "it runs on the first visible accelerator alone"
+        yield from (Result(cell.name, skipped=reason) for cell in cells)
+        return
+    with ExitStack() as stack:
+        engines = {
+            (model, backend): stack.enter_context(closing(EngineProcess(MODELS[model], backend)))
+            for model in dict.fromkeys(cell.model for cell in cells)
+            for backend in (kernel.name, STOCK)
+        }
+        progress(f"Starting {len(engines)} engines...")
+        wait(engine.started for engine in engines.values())
+        for number, cell in enumerate(cells, 1):
+            result = _in_turns(cell, engines[cell.model, kernel.name], engines[cell.model, STOCK])
+            ratios = "".join(f": {peer.ratio:.3f}x" for peer in result.peers)
+            progress(f"[{number}/{len(cells)}] {cell.name}{ratios}")
+            yield result
+
+
+def _in_turns(cell: Cell, ours: EngineProcess, stock: EngineProcess) -> Result:
+    times: dict[EngineProcess, list[float]] = {ours: [], stock: []}
+    deadline = time.monotonic() + SECONDS
+    try:
+        while (turn := len(times[ours])) < (MOST_TURNS if time.monotonic() < deadline else FEWEST_TURNS):
+            for engine in (stock, ours) if turn % 2 else (ours, stock):
+                times[engine].append(1000 * engine.seconds(LOADS[cell.load]))
+    except Exception as error:  # one model's engine that cannot start must not end the run
+        return Result(cell.name, skipped=one_line(error))
+    ms, stock_ms = median(times[ours]), median(times[stock])
+    return Result(cell.name, ms, peers=[PeerResult(STOCK, stock_ms, stock_ms / ms)])

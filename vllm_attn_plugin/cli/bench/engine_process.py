@@ -1,0 +1,90 @@
+"""A vLLM engine with dummy weights, in a process of its own: a process serves one backend."""
+
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from math import prod
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.machine import load_vllm
+
+STOCK = "TRITON_ATTN"
+LONGEST = 32768
+# Enough for the largest workload, so that no request waits or is preempted.
+CACHED_TOKENS = 150_000
+
+
+class Model(NamedTuple):
+    model_type: str
+    config: dict[str, Any]
+
+    @property
+    def cache_bytes(self) -> int:
+        keys = prod(self.config[name] for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"))
+        return CACHED_TOKENS * 2 * keys * torch.bfloat16.itemsize
+
+
+# Each request's prompt length, and how many tokens it asks for.
+Requests = tuple[tuple[int, int], ...]
+
+
+class EngineProcess:
+    """It starts in the background. `backend` is one of our kernels, or `STOCK` with the plugin off."""
+
+    def __init__(self, model: Model, backend: str) -> None:
+        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
+        self.started = self._pool.submit(_start, model, backend)
+
+    def seconds(self, requests: Requests) -> float:
+        self.started.result()
+        return self._pool.submit(_generate, requests).result()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+_llm: Any = None  # in the engine's process
+
+
+def _start(model: Model, backend: str) -> None:
+    global _llm
+    os.environ[settings.BACKEND_VARIABLE] = settings.OFF if backend == STOCK else backend
+    os.environ[settings.STRICT_VARIABLE] = "1"  # a fallback must not be timed under the kernel's name
+    with TemporaryDirectory() as folder:
+        os.environ["VLLM_CACHE_ROOT"] = folder  # a dummy model's compilation is of no later use
+        vllm = load_vllm()
+        from transformers import AutoConfig
+
+        config = AutoConfig.for_model(model.model_type, max_position_embeddings=LONGEST, **model.config)
+        config.save_pretrained(folder)
+        _llm = vllm.LLM(
+            folder,
+            attention_backend=STOCK if backend == STOCK else None,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            dtype="bfloat16",
+            max_model_len=LONGEST,
+            max_num_seqs=128,
+            max_num_batched_tokens=8192,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=model.cache_bytes,
+            gpu_memory_utilization=0.05,  # with the cache's size given, this is only what must be free
+        )
+        # The stock backend compiles programs as it first meets these shapes.
+        for requests in (((128, 4),), ((100, 4),) * 128, ((9000, 4), (17, 8))):
+            _generate(requests)
+
+
+def _generate(requests: Requests) -> float:
+    random, vllm = torch.Generator().manual_seed(0), load_vllm()
+    prompts = [torch.randint(10, 30_000, (length,), generator=random).tolist() for length, _ in requests]
+    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+    sampling = [vllm.SamplingParams(max_tokens=count, **greedy) for _, count in requests]
+    start = time.perf_counter()
+    _llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return time.perf_counter() - start
