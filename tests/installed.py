@@ -32,7 +32,7 @@ def main(requirement):
             reply = server.post(
                 "/v1/completions", prompt="The capital of France is", temperature=0, max_tokens=4
             )
-            assert "attention runs on PLUGIN_TORCH" in server.log.read_text()
+            assert server.series("vllm_attn_plugin_layers", "kernel") == {"torch": 30}
         assert "Paris" in reply["choices"][0]["text"], reply
         print(f"{requirement} served {CHAT_MODEL}.")
 

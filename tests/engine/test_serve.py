@@ -1,5 +1,7 @@
 """The engine in spawned processes: `vllm serve`, and two ranks."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -10,8 +12,10 @@ from tests import soak
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, assert_generates_like, engine, generate, token_prompts
 from tests.support.server import CHAT_MODEL, serve
+from vllm_attn_plugin import __version__
 
 FLAG = "--attention-backend=PLUGIN_TORCH"
+NO_FALLBACKS = {"unavailable": 0, "unsupported": 0, "self_check": 0}
 
 
 def test_chat_and_a_short_soak(monkeypatch):
@@ -23,15 +27,33 @@ def test_chat_and_a_short_soak(monkeypatch):
         requests = list(soak.mixed_requests(24))
         soak.assert_same_as_alone(server, requests, soak.together(server, requests))
         log = server.log.read_text()
-    assert "attention runs on PLUGIN_TORCH, because --attention-backend PLUGIN_TORCH asks for it" in log
+        assert server.series("vllm_attn_plugin_layers", "model_name", "kernel") == {(CHAT_MODEL, "torch"): 30}
+        assert server.series("vllm_attn_plugin_fallback_layers", "reason") == NO_FALLBACKS
+        assert server.series("vllm_attn_plugin_info", "version", "strict") == {(__version__, "1"): 1}
+        checked = server.series("vllm_attn_plugin_model_checked", "engine")
+    assert checked == {"0": "The model was checked against its reference" in log}
+    assert re.search(r"INFO .* 30 +causal, 9/3 heads of 64 +torch +passed\n", log)
+    assert "torch, because --attention-backend PLUGIN_TORCH asks for it" in log
     assert "VLLM_ATTN_PLUGIN_STRICT" not in log  # vLLM warns of variables that it does not know
 
 
 @torch.no_grad()
-def test_embeddings():
+def test_embeddings_on_a_fallback_that_the_log_and_the_metrics_name(monkeypatch):
+    monkeypatch.setenv("VLLM_ATTN_PLUGIN_BACKEND", "ascend")
+    monkeypatch.setenv("VLLM_ATTN_PLUGIN_SELF_CHECK", "0")
     name, text = "sentence-transformers/all-MiniLM-L6-v2", "An encoder reads both ways."
-    with serve(name, FLAG) as server:
+    with serve(name) as server:
         (result,) = server.post("/v1/embeddings", input=text)["data"]
+        assert server.series("vllm_attn_plugin_layers", "kernel") == {"torch": 6}
+        assert server.series("vllm_attn_plugin_fallback_layers", "reason") == NO_FALLBACKS | {
+            "unavailable": 6
+        }
+        results = server.series("vllm_attn_plugin_self_check_layers", "result")
+        assert results == {"passed": 0, "failed": 0, "not_run": 6}
+        log = server.log.read_text()
+    fallbacks = [line for line in log.splitlines() if "Falling back to auto" in line]
+    assert fallbacks and all(re.search(r"WARNING \d\d-\d\d [\d:]+ \[", line) for line in fallbacks)
+    assert re.search(r"6 +bidirectional, 12/12 heads of 32 +torch +not run +fallback: ascend is unav", log)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
     mean = transformers.AutoModel.from_pretrained(name)(**tokens).last_hidden_state[0].mean(0)
     assert result["embedding"] == pytest.approx((mean / mean.norm()).tolist(), abs=TOLERANCE["float32"])

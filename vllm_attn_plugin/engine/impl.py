@@ -23,6 +23,7 @@ from vllm_attn_plugin.models.spec import ScoreOptions
 
 class PluginImpl(AttentionImpl[Step]):
     kernel: ClassVar[Kernel]
+    self_checked = False
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class PluginImpl(AttentionImpl[Step]):
         self.route = record_of(config).self_check.route(
             self.kernel, self.spec, device, self.route.strict, caches
         )
+        self.self_checked = settings.self_check()
 
     def _refuse_unknown(self, other_options: dict[str, Any]) -> None:
         window, dtype = self.spec.mask.window, self.spec.dtype
