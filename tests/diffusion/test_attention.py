@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.diffusion.oracle import SCALE, additive, assert_matches, expected, random_inputs, span_mask
-from vllm_attn_plugin.diffusion import attention, dense, lowering
+from vllm_attn_plugin.diffusion import attention, dense
+from vllm_attn_plugin.diffusion.model import Model
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.settings import SELF_CHECK_VARIABLE
 
@@ -22,10 +23,8 @@ def no_self_check(monkeypatch):
 def attend(inputs, kernel="torch", strict=True, **options):
     device = "cuda" if kernel == "triton" and torch.cuda.is_available() else "cpu"
     inputs = [tensor.to(device) for tensor in inputs]
-    result = attention.diffusion_attention(
-        *inputs, kernel=get_kernel(kernel), scale=SCALE, strict=strict, **options
-    )
-    return result.cpu()
+    layer = Model(get_kernel(kernel), strict).new_layer(SCALE)
+    return attention.diffusion_attention(layer, *inputs, **options).cpu()
 
 
 def cuts(draw, length, count):
@@ -123,48 +122,29 @@ def test_a_dtypes_lowest_value_hides_a_key(dtype):
     assert_matches(attend(inputs, mask=mask), expected(*inputs, keep[:, None, None]))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("shape", [(1, 6), (1, 1, 6, 6)])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
-def test_layers_share_an_inspection_and_a_plan_until_the_mask_changes(monkeypatch, mode, shape, dtype):
-    done = []
-
-    def counted(function):
-        return lambda *arguments: done.append(function.__name__) or function(*arguments)
-
-    monkeypatch.setattr(attention, "inspect_mask", counted(attention.inspect_mask))
-    monkeypatch.setattr(lowering, "_plan", counted(lowering._plan))
-    attention._lower.cache_clear()
-    inputs, keep = random_inputs(1, 6, 6), torch.ones(shape, dtype=torch.bool)
-    with mode():
-        mask = torch.full(shape, not dtype.is_floating_point, dtype=dtype)
-        for place in (slice(0), 4, 7 % mask.numel()):  # nothing, a key for one row or all, another
-            mask.view(-1)[place] = -torch.inf if dtype.is_floating_point else 0
-            keep.view(-1)[place] = False
-            for _ in range(4):
-                assert_matches(attend(inputs, strict=False, mask=mask[:]), expected(*inputs, keep))
-    assert done.count("inspect_mask") == 3
-    assert done.count("_plan") == (3 if len(shape) == 2 else 1)
+@settings(max_examples=40)
+@given(calls(), st.randoms(use_true_random=False))
+def test_rows_that_differ_only_in_where_they_stop_stay_fused(kernel, call, random):
+    options, visible = call
+    samples, _, query_len, key_len = visible.shape
+    ends = torch.tensor([random.randint(0, key_len) for _ in range(samples * query_len)])
+    options["mask"] = visible = visible & (torch.arange(key_len) < ends.view(samples, 1, -1, 1))
+    inputs = random_inputs(samples, query_len, key_len)
+    assert_matches(attend(inputs, kernel, **options), expected(*inputs, visible))
 
 
-def test_spans_and_lengths_changed_in_place_are_seen():
-    inputs, spans = random_inputs(1, 8, 8), [[(1, 3)]]
-    attend(inputs, spans=spans)
-    spans[0].append((4, 8))
-    assert_matches(attend(inputs, spans=spans), expected(*inputs, span_mask(spans, 8, 8)))
-    with torch.inference_mode():
-        lengths = torch.tensor([0, 3, 8])
-        attend(inputs, cu_seqlens=[lengths, lengths])
-        lengths[1] = 8
-        assert_matches(attend(inputs, cu_seqlens=[lengths, lengths]), expected(*inputs))
+def test_a_mask_with_a_ragged_edge_is_not_cut_into_a_sequence_for_each_row():
+    inputs, ends = random_inputs(1, 64, 9), torch.arange(64) * 4 % 9
+    with pytest.raises(FallbackError, match="attn_mask"):
+        attend(inputs, mask=torch.arange(9) < ends[None, :, None])
 
 
 def test_a_graph_capture_is_refused_what_a_replay_would_not_reread(monkeypatch):
     monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
-    monkeypatch.setattr(attention, "_captured", [])
-    inputs = random_inputs(1, 4, 4)
-    attend(inputs, spans=[[(1, 3)]])
-    assert len(attention._captured) == 1
+    model, inputs = Model(get_kernel("torch"), strict=True), random_inputs(1, 4, 4)
+    for _ in range(2):
+        attention.diffusion_attention(model.new_layer(SCALE), *inputs, spans=[[(1, 3)]])
+    assert len(model.captured) == 1
     for options in ({"mask": torch.ones(1, 4).bool()}, {"cu_seqlens": [torch.tensor([0, 4])] * 2}):
         with pytest.raises(NotImplementedError, match="graph"):
             attend(inputs, **options)
@@ -181,7 +161,6 @@ def ones(*shape):
             ({"mask": ones(*shape)}, "fits none")
             for shape in [(6,), (4, 6), (1, 4), (1, 6, 6), (1, 3, 4, 6), (2, 1, 4, 6), (1, 1, 1, 4, 6)]
         ),
-        ({"mask": torch.tensor([[1.0, 1, 1, 0, 0, 0]])}, "ambiguous"),
         ({"mask": torch.tensor([[0, 0, 0, 0, -10000, -10000]])}, "ambiguous"),
         ({"mask": torch.tensor([[0, 0, 0, 0, 0, torch.nan]])}, "NaN"),
         ({"mask": torch.tensor([[0, 0, 0, 0, 0, torch.inf]])}, r"\+inf"),

@@ -1,4 +1,4 @@
 """Our kernels behind vllm-omni's diffusion attention.
 
-Only `choice`, `backend` and the patches know vllm-omni. The rest needs torch alone.
+`attention`, `custom_op` and all that they import need torch alone. The rest knows vllm-omni.
 """

@@ -14,7 +14,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.diffusion import choice
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
 from vllm_attn_plugin.diffusion.custom_op import traceable_attention
-from vllm_attn_plugin.diffusion.lowering import check_kernel
+from vllm_attn_plugin.diffusion.engines import current_model
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape
 
@@ -34,8 +34,8 @@ class DiffusionImpl(FlashAttentionImpl):
     ) -> None:
         super().__init__(num_heads, head_size, softmax_scale, causal, num_kv_heads, *args, **kwargs)
         self.kernel = get_kernel(str(choice.choose().kernel))
-        self._strict = settings.strict()
-        self._scale = head_size**-0.5 if softmax_scale is None else float(softmax_scale)
+        model = current_model(self.kernel, settings.strict())
+        self.layer = model.new_layer(head_size**-0.5 if softmax_scale is None else float(softmax_scale))
         self._mindie_op_chosen = choice.platform_name() == "npu" and bool(os.environ.get("MINDIE_SD_FA_TYPE"))
 
         # Without a configuration the dtype is unknown, and the first forward does the checking.
@@ -53,7 +53,7 @@ class DiffusionImpl(FlashAttentionImpl):
                 head_size,
                 None,
             )
-            check_kernel(self.kernel, layer, causal, self._strict)
+            model.router.check(layer, causal)
 
     def forward(
         self,
@@ -78,14 +78,8 @@ class DiffusionImpl(FlashAttentionImpl):
             dtype = torch.get_autocast_dtype(query.device.type)
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         attend = traceable_attention if torch.compiler.is_compiling() else diffusion_attention
-        options |= {
-            "kernel": self.kernel,
-            "scale": self._scale,
-            "strict": self._strict,
-            "causal": self.causal,
-        }
         with torch.autocast(query.device.type, enabled=False):  # kernels choose their own precision
-            return attend(query, key, value, **options)
+            return attend(self.layer, query, key, value, reason="", causal=self.causal, **options)
 
     def forward_paged(self, paged_kv_context: Any) -> torch.Tensor:
         _require_paged_kv()
@@ -154,13 +148,20 @@ def _options(metadata: AttentionMetadata, key_len: int, causal: bool) -> dict[st
     elif padding is not None:  # one document, whose length the host already knows
         cu_seqlens, valid_keys = [], padding.kv_length
     options = {
-        "mask": metadata.attn_mask if metadata.joint_attn_mask is None else _joined_mask(metadata, key_len),
+        "mask": _mask(metadata, key_len),
         "spans": metadata.full_attn_spans,
         "query_ranges": ranges and [(row.local_start, row.local_end, row.global_start) for row in ranges],
         "cu_seqlens": cu_seqlens or None,
         "valid_keys": valid_keys,
     }
     return {name: option for name, option in options.items() if option is not None}
+
+
+def _mask(metadata: AttentionMetadata, key_len: int) -> torch.Tensor | None:
+    mask = metadata.attn_mask if metadata.joint_attn_mask is None else _joined_mask(metadata, key_len)
+    if mask is not None and mask.dim() == 2 and mask.is_floating_point():
+        return torch.where(((mask == 0) | (mask == 1)).all(), mask.log(), mask)
+    return mask
 
 
 def _joined_mask(metadata: AttentionMetadata, key_len: int) -> torch.Tensor:

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
-from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.route import get_kernel
+from vllm_attn_plugin.diffusion.model import Layer
 
 
 def traceable_attention(
+    layer: Layer,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    kernel: Kernel,
-    scale: float,
-    strict: bool,
+    reason: str,
     causal: bool,
     mask: torch.Tensor | None = None,
     spans: Sequence[Sequence[Sequence[int]]] | None = None,
@@ -35,9 +33,8 @@ def traceable_attention(
         [edge for sample in spans or () for start, end in sample for edge in (start, end)],
         None if query_ranges is None else [number for row in query_ranges for number in row],
         valid_keys,
-        kernel.name,
-        scale,
-        strict,
+        layer.handle,
+        reason,
         causal,
     )
 
@@ -56,19 +53,17 @@ def _operator(
     span_edges: Sequence[int],
     query_ranges: Sequence[int] | None,
     valid_keys: int | None,
-    kernel: str,
-    scale: float,
-    strict: bool,
+    handle: torch.Tensor,
+    reason: str,
     causal: bool,
 ) -> torch.Tensor:
     spans = iter(_cut(span_edges, 2))
     return diffusion_attention(
+        Layer.behind(handle),
         query,
         key,
         value,
-        kernel=get_kernel(kernel),
-        scale=scale,
-        strict=strict,
+        reason=reason,
         causal=causal,
         mask=mask,
         spans=None if span_counts is None else [[next(spans) for _ in range(n)] for n in span_counts],

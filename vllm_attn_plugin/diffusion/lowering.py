@@ -1,18 +1,21 @@
 """Lowers a rule, less the keys that a mask drops, to a plan on one of our kernels."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.route_table import LayerRoute, describe
 from vllm_attn_plugin.checks.self_check import SelfCheck
-from vllm_attn_plugin.diffusion.masks import KeptKeys
+from vllm_attn_plugin.diffusion.masks import ALL_KEYS, KeptKeys
 from vllm_attn_plugin.diffusion.rule import Rule
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Rearranged
 from vllm_attn_plugin.kernels.piecewise import ScratchPages
+from vllm_attn_plugin.kernels.route import Route
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule
@@ -21,24 +24,50 @@ from vllm_attn_plugin.visibility.features import Feature
 
 # What a model may ask of any diffusion layer, whatever the layer's own flag says.
 BIDIRECTIONAL, CAUSAL, SPANS = MaskRule(Direction.BIDIRECTIONAL), MaskRule(), MaskRule(spans=True)
-SELF_CHECK = SelfCheck()
 
 
-def check_kernel(kernel: Kernel, layer: LayerShape, causal: bool, strict: bool) -> None:
-    """Before serving, run the self-check on what `lower` may plan for a packed `layer`.
-
-    A rule that the kernel refuses is reported now only if it is the layer's own: the others may never come.
-    """
-    for form, mask in product((layer, _paged(layer, kernel)), (BIDIRECTIONAL, CAUSAL, SPANS)):
-        if not kernel.refusal(form, mask.features):
-            SELF_CHECK.route(kernel, LayerSpec.of(form, mask), layer.device, strict)
-    SELF_CHECK.route(kernel, LayerSpec.of(layer, CAUSAL if causal else BIDIRECTIONAL), layer.device, strict)
+class Planned(NamedTuple):
+    lowering: Lowering
+    route: LayerRoute | None  # None if no kernel runs
 
 
-def lower(rule: Rule, kept: KeptKeys, layer: LayerShape, kernel: Kernel, strict: bool) -> Lowering:
+@dataclass(frozen=True)
+class Router:
+    """One engine's way to its kernel, with what the self-check has found."""
+
+    kernel: Kernel
+    strict: bool
+    self_check: SelfCheck = field(default_factory=SelfCheck)
+
+    def check(self, layer: LayerShape, causal: bool) -> None:
+        """Before serving, run the self-check on what `lower` may plan for a packed `layer`.
+
+        A rule that the kernel refuses is reported now only if it is the layer's own: others may never come.
+        """
+        for form, mask in product((layer, self.paged(layer)), (BIDIRECTIONAL, CAUSAL, SPANS)):
+            if not self.kernel.refusal(form, mask.features):
+                self._route(LayerSpec.of(form, mask), layer.device)
+        self._route(LayerSpec.of(layer, CAUSAL if causal else BIDIRECTIONAL), layer.device)
+
+    def plan(self, batch: HostBatch, layer: LayerShape, table: torch.Tensor | None = None) -> Planned:
+        # Autocast and Ulysses give a layer a shape that nobody could foresee when it was built.
+        direction = Direction(tuple(each for each in Direction.BY_STEP.value if each in batch.features))
+        spec = LayerSpec.of(layer, MaskRule(direction, spans=Feature.SPANS in batch.features))
+        route = self._route(spec, layer.device)
+        row = LayerRoute.of("", describe(spec), route, settings.self_check())
+        return Planned(route.lower(batch, layer, table), row)
+
+    def paged(self, layer: LayerShape) -> LayerShape:
+        return replace(layer, block_size=self.kernel.preferred_block_size)
+
+    def _route(self, spec: LayerSpec, device: torch.device) -> Route:
+        return self.self_check.route(self.kernel, spec, device, self.strict)
+
+
+def lower(router: Router, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Planned:
     """For the samples' rows and keys laid end to end. `layer` is packed."""
-    if kept.flags is None and rule.is_whole:
-        return _plan(rule.batch(rule.query_len), layer, None, kernel, strict)
+    if kept == ALL_KEYS and rule.is_whole:
+        return router.plan(rule.batch(rule.query_len), layer)
 
     total = rule.samples * rule.key_len
     keep = np.ones(total, np.bool_) if kept.flags is None else np.frombuffer(kept.flags, np.bool_)
@@ -46,9 +75,9 @@ def lower(rule: Rule, kept: KeptKeys, layer: LayerShape, kernel: Kernel, strict:
     lo, hi = ((bound + np.arange(rule.samples)[:, None] * rule.key_len).ravel() for bound in rule.bounds())
     # A group is a run of rows whose keys start at the same place: a sample, or a packed document.
     starts_group = np.diff(lo, prepend=-1) != 0
-    seen = kept_before[hi] - kept_before[lo]
+    seen = kept_before[hi] - kept_before[lo] if kept.seen is None else np.frombuffer(kept.seen, np.int64)
     if not seen.any():
-        return NoKeys()
+        return Planned(NoKeys(), None)
     group_rows = np.flatnonzero(starts_group)
     group_keys = np.maximum.reduceat(seen, group_rows)
     select = KeySelection.of(
@@ -57,27 +86,15 @@ def lower(rule: Rule, kept: KeptKeys, layer: LayerShape, kernel: Kernel, strict:
 
     batch = _sequences(seen, starts_group)
     if len(batch) == len(group_rows):
-        inner = _plan(batch, layer, None, kernel, strict)
-    else:  # Sequences share their group's keys, which only pages can express.
-        groups = HostBatch.uniform(np.zeros_like(group_keys), group_keys, causal=False)
-        pages = ScratchPages.of(groups, kernel.preferred_block_size, layer.device)
-        group = np.cumsum(starts_group)[batch.query_starts[:-1]] - 1
-        table = pages.block_table.index_select(0, to_device(group, layer.device))
-        inner = Rearranged(pages, _plan(batch, _paged(layer, kernel), table, kernel, strict))
-    return Rearranged(select, inner)
-
-
-def _plan(
-    batch: HostBatch, layer: LayerShape, table: torch.Tensor | None, kernel: Kernel, strict: bool
-) -> Lowering:
-    # Autocast and Ulysses give a layer a shape that nobody could foresee when it was built.
-    direction = Direction(tuple(each for each in Direction.BY_STEP.value if each in batch.features))
-    spec = LayerSpec.of(layer, MaskRule(direction, spans=Feature.SPANS in batch.features))
-    return SELF_CHECK.route(kernel, spec, layer.device, strict).lower(batch, layer, table)
-
-
-def _paged(layer: LayerShape, kernel: Kernel) -> LayerShape:
-    return replace(layer, block_size=kernel.preferred_block_size)
+        inner, route = router.plan(batch, layer)
+        return Planned(Rearranged(select, inner), route)
+    # Sequences share their group's keys, which only pages can express.
+    groups = HostBatch.uniform(np.zeros_like(group_keys), group_keys, causal=False)
+    pages = ScratchPages.of(groups, router.kernel.preferred_block_size, layer.device)
+    group = np.cumsum(starts_group)[batch.query_starts[:-1]] - 1
+    table = pages.block_table.index_select(0, to_device(group, layer.device))
+    inner, route = router.plan(batch, router.paged(layer), table)
+    return Planned(Rearranged(select, Rearranged(pages, inner)), route)
 
 
 def _sequences(seen: Ints, starts_group: Bools) -> HostBatch:

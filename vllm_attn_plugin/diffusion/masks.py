@@ -2,17 +2,22 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from vllm_attn_plugin.diffusion.rule import Rule
-from vllm_attn_plugin.kernels.memo import unexpanded
 from vllm_attn_plugin.kernels.transfer import to_device
+
+# A kernel gets a sequence for each straight stretch of a mask's edge. Many short ones are slower than SDPA.
+FREE_BENDS, ROWS_PER_BEND = 16, 16
 
 
 class KeptKeys(NamedTuple):
-    """The mask hides the same keys from all of a sample's rows, and adds nothing to the others."""
+    """Each row sees the first keys that both its rule and its sample keep, with nothing added to them."""
 
-    flags: bytes | None  # bool [samples, keys]; None if it hides none
+    flags: bytes | None  # bool [samples, keys]; None if it keeps all
+    seen: bytes | None = None  # int64 [samples, queries]: how many; None if as many as the rule allows
 
 
 class DenseMask(NamedTuple):
@@ -27,21 +32,49 @@ ALL_KEYS = KeptKeys(None)
 
 def inspect_mask(mask: torch.Tensor, rule: Rule, heads: int, dtype: torch.dtype) -> KeptKeys | DenseMask:
     """A row sees the keys that both `rule` and `mask` allow. Waits for the device."""
-    allowed, bias = _meaning(_as_4d(mask, rule, heads), is_2d=mask.dim() == 2)
+    mask = _as_4d(mask, rule, heads)
+    is_per_key = mask.shape[1:3] == (1, 1)
+    # A small mask is read on the host, which takes one wait.
+    allowed, bias = _meaning(mask.to("cpu", copy=True) if is_per_key else mask)
+    if bias is None and is_per_key:
+        return KeptKeys(_flags(allowed[:, 0, 0], rule))
     if bias is None and allowed.all():
         return ALL_KEYS
-    if bias is None and allowed.shape[1:3] == (1, 1):
-        return _kept(allowed[:, 0, 0], rule)
+    allowed = allowed.to(mask.device)
     dropped = ~allowed
     if (visible := _visible(rule, mask.device)) is not None:
         allowed, dropped = allowed & visible, dropped & visible
     if bias is not None:
-        return _dense_bias(bias, allowed, dtype)
-    dropped_keys = dropped.flatten(1, 2).any(1)
-    if not (dropped_keys & allowed.flatten(1, 2).any(1)).any():
-        return _kept(~dropped_keys, rule)
+        return _dense_bias(mask, allowed, dtype)
+    dropped_keys, seen_keys = (each.flatten(1, 2).any(1) for each in (dropped, allowed))
+    if not (dropped_keys & seen_keys).any():
+        return KeptKeys(_flags(~dropped_keys, rule))
+    if kept := _first_keys(allowed, seen_keys, visible, rule):
+        return kept
     blind = ~allowed.any(-1, keepdim=True)
     return DenseMask(allowed | blind, blind if blind.any() else None)
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """The view of `tensor` in which each axis that `expand` made has size 1."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def _first_keys(
+    allowed: torch.Tensor, keep: torch.Tensor, visible: torch.Tensor | None, rule: Rule
+) -> KeptKeys | None:
+    """If rows differ only in where they stop: causal masks, spans, blocks, and rows that see nothing."""
+    shape = (rule.samples, rule.query_len)
+    counts = allowed[:, 0].sum(-1, dtype=torch.int32).expand(shape)
+    seen = counts.cpu().numpy().astype(np.int64)
+    if np.count_nonzero(np.diff(seen, 2)) > rule.samples * (FREE_BENDS + rule.query_len // ROWS_PER_BEND):
+        return None
+    rank = keep.cumsum(-1, dtype=torch.int32).expand(rule.samples, -1)
+    last = pad(rank, (1, 0)).gather(1, to_device(rule.bounds()[0], keep.device, torch.int64)) + counts
+    first_keys = keep[:, None, None] & (rank[:, None, None] <= last[:, None, :, None])
+    if (allowed != (first_keys if visible is None else first_keys & visible)).any():
+        return None
+    return KeptKeys(_flags(keep, rule), seen.tobytes())
 
 
 def _as_4d(mask: torch.Tensor, rule: Rule, heads: int) -> torch.Tensor:
@@ -64,7 +97,7 @@ def _as_4d(mask: torch.Tensor, rule: Rule, heads: int) -> torch.Tensor:
     return mask.expand(-1, -1, -1, rule.key_len)
 
 
-def _meaning(mask: torch.Tensor, is_2d: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _meaning(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Where the mask keeps a key, and its bias if that makes any difference."""
     if mask.dtype == torch.bool:
         return mask, None
@@ -81,17 +114,7 @@ def _meaning(mask: torch.Tensor, is_2d: bool) -> tuple[torch.Tensor, torch.Tenso
         raise ValueError("attn_mask holds NaN or +inf, which no softmax survives. Hide keys with -inf.")
     # Models spell -inf as their dtype's lowest value, and bfloat16's survives a cast to float32.
     allowed = mask > max(torch.finfo(mask.dtype).min, torch.finfo(torch.bfloat16).min)
-    zero = mask == 0
-    if (zero | ~allowed).all():
-        return allowed, None
-    if is_2d and (zero | (mask == 1)).all():
-        if not zero.any():
-            return allowed, None
-        raise ValueError(
-            "attn_mask is ambiguous: a floating mask is added to the scores, but this one is 2D and holds "
-            "only 0 and 1, like a keep-mask. Pass mask.bool() to keep keys, or mask[:, None, None] to add it."
-        )
-    return allowed, mask
+    return allowed, None if ((mask == 0) | ~allowed).all() else mask
 
 
 def _visible(rule: Rule, device: torch.device) -> torch.Tensor | None:
@@ -107,10 +130,9 @@ def _visible(rule: Rule, device: torch.device) -> torch.Tensor | None:
     )
 
 
-def _kept(keep: torch.Tensor, rule: Rule) -> KeptKeys:
-    # A copy, as lending the mask's own memory to NumPy would stop us from watching it.
-    flags = keep.expand(rule.samples, -1).to("cpu", copy=True).numpy()
-    return ALL_KEYS if flags.all() else KeptKeys(flags.tobytes())
+def _flags(keep: torch.Tensor, rule: Rule) -> bytes | None:
+    flags = keep.expand(rule.samples, -1).cpu().numpy()
+    return None if flags.all() else flags.tobytes()
 
 
 def _dense_bias(bias: torch.Tensor, allowed: torch.Tensor, dtype: torch.dtype) -> DenseMask:

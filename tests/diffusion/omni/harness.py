@@ -21,8 +21,6 @@ from vllm_omni.platforms.interface import OmniPlatformEnum, UnspecifiedOmniPlatf
 from tests.diffusion.oracle import HEAD_SIZE, SCALE
 from tests.support import vendors
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.self_check import SelfCheck
-from vllm_attn_plugin.diffusion import attention, lowering
 from vllm_attn_plugin.kernels.route import get_kernel
 
 VENDOR_PLATFORMS = {"ascend": "npu", "xpu": "xpu"}
@@ -41,11 +39,11 @@ class Omni:
         monkeypatch.setattr(OmniDiffusionConfig, "_resolve_master_port", lambda config: 0)
         for variable in ("DIFFUSION_ATTENTION_BACKEND", "MINDIE_SD_FA_TYPE"):
             monkeypatch.delenv(variable, raising=False)
-        self.forget_plans()
+        self._configs, self._layers = {}, []  # an engine keeps these
 
-    def forget_plans(self):
-        attention._lower.cache_clear()
-        self._patch.setattr(lowering, "SELF_CHECK", SelfCheck())
+    def restart(self):
+        """Later layers belong to a new engine."""
+        self._configs.clear()
 
     def start(self, kernel=None, *, strict=False, platform=None, auto=False):
         """Load plugins as a worker does. With `auto`, `kernel` is the device's default, and is not named."""
@@ -78,13 +76,15 @@ class Omni:
         """The context in which a worker builds and runs a model."""
         parallel_config = DiffusionParallelConfig(**(parallel or {}))
         config = OmniDiffusionConfig(dtype=dtype, parallel_config=parallel_config, **options)
+        config = self._configs.setdefault(repr((dtype, parallel, options)), config)
         with set_current_diffusion_config(config), set_forward_context(omni_diffusion_config=config):
             yield config
 
     def layer(self, dtype=torch.float16, heads=2, kv_heads=1, head_size=HEAD_SIZE, causal=False, **options):
         config = options.pop("config", {})
         with self.configured(dtype, **config):
-            return Attention(heads, head_size, causal, SCALE, kv_heads, **options)
+            self._layers.append(Attention(heads, head_size, causal, SCALE, kv_heads, **options))
+        return self._layers[-1]
 
     def attend(self, inputs, *, causal=False, role="self", fused=True, **metadata):
         """Run a new layer. If `fused`, the vendor's operator must run."""

@@ -1,5 +1,7 @@
 """`torch.compile` over vllm-omni's layer, as one graph."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -37,21 +39,19 @@ def test_every_kind_of_metadata_passes_through_one_graph(served):
             assert_matches(compiled(*inputs, AttentionMetadata(**fields)), expected(*inputs, mask))
 
 
-def test_compiled_blocks_share_an_inspection_until_the_mask_changes(omni, monkeypatch):
+def test_compiled_blocks_share_one_graph_and_each_steps_inspection(omni, monkeypatch):
     from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
 
-    def like_inductor_on_a_gpu(graph, examples):
-        """It checks each input's alignment, and so takes a writable pointer."""
-        return lambda *inputs: ([x.data_ptr() for x in inputs if torch.is_tensor(x)], graph(*inputs))[1]
-
-    inspections, inspect_mask = [], attention.inspect_mask
+    graphs, inspections, inspect_mask = [], [], attention.inspect_mask
     monkeypatch.setattr(attention, "inspect_mask", lambda *args: inspections.append(1) or inspect_mask(*args))
     omni.start("torch", strict=True)
-    block = torch.compile(omni.layer(), fullgraph=True, backend=like_inductor_on_a_gpu)
+    compile_block = partial(torch.compile, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    blocks = [compile_block(omni.layer().forward) for _ in range(4)]
     with torch.inference_mode():
         inputs, mask = random_inputs(1, 6, 6), torch.ones(1, 1, 6, 6, dtype=torch.bool)
-        for hidden, so_far in ((slice(0), 2), (4, 3)):
+        for step, hidden in enumerate((slice(0), 4, 4), 1):
             mask[..., hidden] = False
-            for _ in range(8):
+            for block in blocks:
                 assert_matches(block(*inputs, AttentionMetadata(attn_mask=mask)), expected(*inputs, mask))
-            assert len(inspections) == so_far
+            assert len(inspections) == step
+    assert len(graphs) == 1

@@ -40,9 +40,9 @@ def long_case(length):
             ({"full_attn_spans": spans, "attn_mask": visible}, under_spans),
             ({"attn_mask": holes}, expected(*inputs, holes[:, None, None])),
             ({"attn_mask": everything}, expected(*inputs)),
+            ({"attn_mask": visible}, under_spans),
         ],
         [
-            ({"attn_mask": visible}, under_spans),
             ({"attn_mask": bias}, expected(*inputs, bias)),
         ],
     )
@@ -102,17 +102,13 @@ def test_a_floating_mask_is_added(omni, engine_kernel, kept, hidden, mean, keys,
     assert means(result).item() == close(mean)
 
 
-def test_an_ambiguous_or_misshapen_mask_is_refused(served):
-    for mask, message in [
-        (torch.tensor([[1.0, 1, 0, 0]]), "ambiguous"),
-        (torch.ones(1, 3).bool(), "fits none"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            served.attend(position_inputs(1, 4, 4), attn_mask=mask)
+def test_a_misshapen_mask_is_refused(served):
+    with pytest.raises(ValueError, match="fits none"):
+        served.attend(position_inputs(1, 4, 4), attn_mask=torch.ones(1, 3).bool())
 
 
 @pytest.mark.parametrize("role", ["self", "cross"])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32], ids=str)
 @pytest.mark.parametrize("queries", [6, 4, *EDGES])
 def test_a_key_mask_keeps_every_query_and_may_have_holes(served, queries, dtype, role):
     mask = torch.tensor([[1, 1, 0, 0], [0, 1, 0, 1]], dtype=dtype)

@@ -7,16 +7,10 @@ from tests.diffusion.oracle import SCALE, assert_matches, expected, random_input
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.checks import self_check
-from vllm_attn_plugin.diffusion import lowering
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 
 SPANS = [[(3, 6)]]
 on_vendors = pytest.mark.only_on("ascend", "xpu")
-
-
-@pytest.fixture(autouse=True)
-def nothing_has_passed(monkeypatch):
-    monkeypatch.setattr(lowering, "SELF_CHECK", self_check.SelfCheck())
 
 
 def is_right(omni, **options):
@@ -27,8 +21,8 @@ def is_right(omni, **options):
 
 def test_a_right_kernel_is_checked_once_before_any_forward(served, monkeypatch):
     with torch.device("meta"):  # as vllm-omni builds a model that it will shard
-        served.layer()
-    assert lowering.SELF_CHECK.passed
+        layer = served.layer()
+    assert layer.attention.layer.model.router.self_check.passed
     monkeypatch.delattr(self_check, "Trial")
     assert is_right(served)
     keep = torch.arange(8)[None] % 2 == 0  # causal rows that share keys, which takes pages
@@ -47,7 +41,7 @@ def test_a_wrong_kernel_is_replaced_or_refused_when_the_layer_is_built(
     monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")
     assert not is_right(omni)
 
-    omni.forget_plans()
+    omni.restart()
     monkeypatch.delenv(settings.SELF_CHECK_VARIABLE)
     omni.layer()
     warnings = [line for line in caplog.messages if "failed its self-check" in line]
@@ -58,6 +52,19 @@ def test_a_wrong_kernel_is_replaced_or_refused_when_the_layer_is_built(
     omni.start(engine_kernel, strict=True)
     with pytest.raises(FallbackError, match="failed its self-check"):
         omni.layer()
+
+
+@on_vendors
+def test_a_fault_that_one_engine_found_is_unknown_to_another(omni, engine_kernel, monkeypatch):
+    monkeypatch.setattr(get_kernel(engine_kernel), "fallback", "torch")
+    omni.start(engine_kernel)
+    with monkeypatch.context() as broken:
+        sabotage(broken, engine_kernel, "top-left alignment")
+        assert is_right(omni, fused=False)
+    with pytest.raises(AssertionError, match="operator never ran"):
+        is_right(omni)
+    omni.restart()
+    assert is_right(omni)
 
 
 @on_vendors

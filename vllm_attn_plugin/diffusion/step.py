@@ -1,0 +1,69 @@
+"""What the layers of one forward step have read from masks and lengths.
+
+Nothing tells us of a write to a tensor: inference mode counts no versions, and another library may
+share the memory. So a reading holds for any tensor with the same values, and each layer compares them.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from vllm_attn_plugin.diffusion.masks import unexpanded
+
+Answer = TypeVar("Answer")
+
+
+class Reading(NamedTuple):
+    answer: Any
+    copies: list[torch.Tensor]
+    steady: bool  # no layer has yet brought other values
+
+
+@dataclass
+class Step:
+    layers: set[str] = field(default_factory=set)  # those that have run
+    readings: dict[Hashable, Reading] = field(default_factory=dict)
+
+    def run(
+        self,
+        question: Hashable,
+        tensors: Sequence[torch.Tensor],
+        read: Callable[[], Answer],
+        attend: Callable[[Answer], torch.Tensor],
+    ) -> torch.Tensor:
+        """`attend(read())`, where `question` and the values of `tensors` settle what `read` returns."""
+        values = [unexpanded(tensor) for tensor in tensors]
+        kinds = ((a.shape, b.shape, a.dtype, a.device) for a, b in zip(tensors, values, strict=True))
+        key = (question, *kinds)
+        if known := self.readings.get(key):
+            comparisons = list(map(Comparison, values, known.copies))
+            # With attention queued behind the comparisons, the device has work while the host waits for them.
+            ahead = known.steady and not all(each.is_done() for each in comparisons)
+            result = attend(known.answer) if ahead else None
+            if all(each.is_equal() for each in comparisons):
+                return attend(known.answer) if result is None else result
+        answer = read()
+        copies = [each.clone(memory_format=torch.contiguous_format) for each in values]
+        self.readings[key] = Reading(answer, copies, steady=known is None)
+        return attend(answer)
+
+
+class Comparison:
+    """Runs on the tensors' device. Asking for its result does not wait for work that was queued later."""
+
+    def __init__(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
+        # Devices compare one element at a time, so wide elements are several times faster.
+        if tensor.is_contiguous() and tensor.nbytes % 8 == tensor.storage_offset() % 8 == 0:
+            tensor, copy = (each.view(-1).view(torch.int64) for each in (tensor, copy))
+        self._differs = (tensor != copy).any().to("cpu", non_blocking=True)
+        self._done = torch.get_device_module(tensor.device.type).Event()
+        self._done.record()
+
+    def is_done(self) -> bool:
+        return self._done.query()
+
+    def is_equal(self) -> bool:
+        self._done.synchronize()
+        return not self._differs
