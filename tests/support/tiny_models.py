@@ -128,12 +128,12 @@ def gemma3(folder, window=24, image_side=4):
     projection = model.model.multi_modal_projector.mm_input_projection_weight  # starts at zero
     torch.nn.init.normal_(projection, std=0.2)
     model.save_pretrained(folder)
-    # transformers saves the vision tower without a level that vLLM expects.
+    # Releases of transformers save these with a level more, or fewer, than vLLM expects.
     path = folder / "model.safetensors"
     weights = {
-        name.replace(".vision_model.", ".").replace(
-            "vision_tower.", "vision_tower.vision_model."
-        ): tensor.clone()
+        name.removeprefix("model.")
+        .replace(".vision_model.", ".")
+        .replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
         for name, tensor in load_file(path).items()
     }
     save_file(weights, path, metadata={"format": "pt"})

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_attn_plugin.engine.backend import PluginBackend
 from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
@@ -90,7 +89,9 @@ class NpuBackend(PluginBackend):
         return 2, num_blocks, block_size, num_kv_heads, head_size
 
     @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        from vllm.v1.kv_cache_layout import KVCacheLayout  # vLLM 0.23 has none, and does not ask
+
         return (KVCacheLayout.LBNHC,)
 
     @classmethod

@@ -26,14 +26,15 @@ class MissingField(NamedTuple):
     read: Callable[[Any, Any], Any]  # from the source and the input batch
 
 
+SPANS = MissingField(
+    "image spans",
+    lambda model: model.is_mm_prefix_lm and not model.is_diffusion,
+    "mm_prefix_ranges",
+    "mm_req_doc_ranges",
+    lambda spans, batch: spans and {row: spans.get(name, []) for row, name in enumerate(batch.req_ids)},
+)
 _MISSING_FIELDS = (
-    MissingField(
-        "image spans",
-        lambda model: model.is_mm_prefix_lm and not model.is_diffusion,
-        "mm_prefix_ranges",
-        "mm_req_doc_ranges",
-        lambda spans, batch: spans and {row: spans.get(name, []) for row, name in enumerate(batch.req_ids)},
-    ),
+    SPANS,
     MissingField(
         "per-sequence causal flags",
         lambda model: model.is_diffusion,

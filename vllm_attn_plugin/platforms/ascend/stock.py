@@ -1,80 +1,99 @@
-"""Where vllm-ascend's own attention is wrong for a model, and what only it can do."""
+"""Where vllm-ascend's own attention is wrong for a layer, and which patch corrects it."""
 
 from collections.abc import Iterator
-from importlib import resources
+from typing import NamedTuple
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 from vllm_attn_plugin.kernels.ascend.limits import suits_inference
-from vllm_attn_plugin.models.spec import LayerSpec
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
+from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.visibility.features import Feature
 
 ACCEPT_STOCK = f"set {settings.BACKEND_VARIABLE}=off to accept vllm-ascend's attention"
+# The patches that correct it in place.
+CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS = (
+    "ascend_causal_window",
+    "ascend_encoder_window",
+    "ascend_span_steps",
+)
 
 _FLOAT_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 # vllm-ascend builds these around sparse attention of its own, and picks their dense layers' backend to match.
 _OWN_ARCHITECTURES = ("HYV4Flash", "MiniMaxM3Sparse", "Qwen4Exp", "Step5")
-_IGNORED = (Feature.SPANS, Feature.SOFTCAP, Feature.ALIBI, Feature.PREFIX)
-_IGNORED_IN_ENCODERS = (Feature.WINDOW, Feature.SINKS)
+_IGNORED = (Feature.SOFTCAP, Feature.ALIBI, Feature.PREFIX)
 _SPECIAL_HEAD_SIZE = 512  # beyond the inference operator, but vllm-ascend has another route for it
+_SINK_HEAD_SIZES = (64, 128)
 
 
-def shortcoming(config: VllmConfig) -> str | None:
-    """How the stock backend fails this model, or None if it serves it well."""
-    specs = [kind.spec for kind in layer_kinds(config)]
-    if not specs or (config.model_config.architecture or "").startswith(_OWN_ARCHITECTURES):
-        return None
-    for feature in _IGNORED:
-        if any(feature in spec.features for spec in specs):
-            return f"vllm-ascend ignores {feature.value}"
-    return next((reason for spec in specs for reason in _layer_shortcomings(config, spec)), None)
+class Fault(NamedTuple):
+    description: str
+    correction: str | None = None  # without one, only another backend is right
 
 
-def _layer_shortcomings(config: VllmConfig, spec: LayerSpec) -> Iterator[str]:
+def faults(config: VllmConfig, spec: LayerSpec) -> list[Fault]:
     model, window = config.model_config, spec.mask.window
-    # A window as long as the longest sequence hides nothing.
-    features = spec.features if window and window < model.max_model_len else spec.features - {Feature.WINDOW}
-    if not spec.cached:
-        for feature in _IGNORED_IN_ENCODERS:
-            if feature in features:
-                yield f"vllm-ascend ignores {feature.value} in an encoder"
-        if model.is_hybrid and not _knows_hybrid_encoders():
-            yield "this vllm-ascend runs a hybrid model's bidirectional layers as causal"
-        return
-    if Feature.WINDOW in features and not model.is_diffusion:
-        yield "vllm-ascend lets a causal window see too many keys"
+    if (model.architecture or "").startswith(_OWN_ARCHITECTURES):
+        return []
+    if window is not None and window >= model.max_model_len:  # it hides nothing
+        window = None
+    found = [Fault(f"vllm-ascend ignores {each.value}") for each in _IGNORED if each in spec.features]
+    return [*found, *(_cached_faults if spec.cached else _encoder_faults)(config, spec, window)]
+
+
+def _encoder_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[Fault]:
+    if window is not None and (drops := release.drops_encoder_windows()) is not False:
+        is_reached = not any(_other_attention(config, spec))
+        correction = ENCODER_WINDOW if drops and is_reached else None
+        yield Fault("vllm-ascend ignores a window in an encoder", correction)
+    if spec.scores.sinks:
+        yield Fault("vllm-ascend ignores sinks in an encoder")
+    if config.model_config.is_hybrid and not release.has_file("worker/v2/model_states/hybrid_encoder.py"):
+        yield Fault("this vllm-ascend runs a hybrid model's bidirectional layers as causal")
+
+
+def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[Fault]:
+    if spec.mask.spans:
+        # That correction runs the plugin's kernel.
+        yield Fault("vllm-ascend ignores spans", None if any(stock_only_options(config)) else SPAN_STEPS)
+    if option := next(_other_attention(config, spec), None):
+        for name, is_used in (("a window", window is not None), ("sinks", spec.scores.sinks)):
+            if is_used:
+                yield Fault(f"vllm-ascend does not honour {name} with {option}")
+    elif window is not None and spec.mask.direction is not Direction.BY_SEQUENCE:
+        yield from _wide_window(window)
+    if beyond := _beyond_its_operator(spec):
+        yield Fault(f"vllm-ascend's operator for cached keys does not take {beyond}")
+
+
+def _wide_window(window: int) -> Iterator[Fault]:
+    if (widens := release.widens_causal_windows()) is not False:
+        correction = CAUSAL_WINDOW if widens and window > 1 else None  # a reach of 0 would mean no window
+        yield Fault("vllm-ascend lets a causal window see one key too many", correction)
+
+
+def _beyond_its_operator(spec: LayerSpec) -> str | None:
     layer = spec.shape(KERNEL, torch.device("cpu"))
     if layer.dtype == torch.float32:
-        yield "vllm-ascend's operator for cached keys takes no float32"
-    elif not suits_inference(layer) and layer.head_size != _SPECIAL_HEAD_SIZE:
-        heads = f"{layer.num_heads} heads of size {layer.head_size}"
-        yield f"vllm-ascend's operator for cached keys does not take {heads}"
-
-
-def _knows_hybrid_encoders() -> bool:
-    # Importing the module would need a worker's device.
-    return resources.files("vllm_ascend").joinpath("worker/v2/model_states/hybrid_encoder.py").is_file()
+        return "float32"
+    if not suits_inference(layer) and (layer.head_size, spec.mask.window) != (_SPECIAL_HEAD_SIZE, None):
+        return f"{layer.num_heads} heads of size {layer.head_size}"
+    if layer.sinks and (layer.dtype != torch.bfloat16 or layer.head_size not in _SINK_HEAD_SIZES):
+        return "sinks, except in bfloat16 with heads of size 64 or 128"
+    return None
 
 
 def stock_only_options(config: VllmConfig) -> Iterator[str]:
-    """Each option in use that works only with the stock backend. Context parallelism is listed apart."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    training = extra.get("rl_config", {})
-    cache_dtype = config.cache_config.cache_dtype
-    used = {
-        "speculative decoding": config.speculative_config is not None,
-        f"kv_cache_dtype={cache_dtype}": cache_dtype not in _FLOAT_CACHE_DTYPES,
-        "VLLM_BATCH_INVARIANT": getattr(envs, "VLLM_BATCH_INVARIANT", False),
-        "xlite_graph_config": extra.get("xlite_graph_config", {}).get("enabled"),
-        "enable_training_consistency": training.get("enabled")
-        and training.get("enable_training_consistency"),
-    }
-    return (option for option, is_used in used.items() if is_used)
+    """Each option in use under which no kernel of the plugin is right."""
+    yield from _replacements(config)
+    yield from _quantised_cache(config)
+    yield from context_parallel_options(config)
+    if getattr(envs, "VLLM_BATCH_INVARIANT", False):
+        yield "VLLM_BATCH_INVARIANT"
 
 
 def context_parallel_options(config: VllmConfig) -> Iterator[str]:
@@ -83,10 +102,28 @@ def context_parallel_options(config: VllmConfig) -> Iterator[str]:
             yield f"{setting}={size}"
 
 
-def is_310p() -> bool:
-    """Each build of vllm-ascend is for one chip, so this needs no device."""
-    from vllm_ascend import _build_info
+def _other_attention(config: VllmConfig, spec: LayerSpec) -> Iterator[str]:
+    """Each option in use that gives this layer other code than the methods that we correct."""
+    yield from _replacements(config)
+    if spec.cached:
+        yield from _quantised_cache(config)
+    if release.has_file("attention/context_parallel/attention_cp.py", when_absent=False):
+        yield from context_parallel_options(config)
 
-    return (
-        "310P" in getattr(_build_info, "__device_type__", getattr(_build_info, "__soc_version__", "")).upper()
-    )
+
+def _replacements(config: VllmConfig) -> Iterator[str]:
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    training = extra.get("rl_config", {})
+    if release.is_310p():
+        yield "the Ascend 310P"
+    if extra.get("xlite_graph_config", {}).get("enabled"):
+        yield "xlite_graph_config"
+    if training.get("enabled") and training.get("enable_training_consistency"):
+        yield "enable_training_consistency"
+
+
+def _quantised_cache(config: VllmConfig) -> Iterator[str]:
+    if (cache_dtype := config.cache_config.cache_dtype) not in _FLOAT_CACHE_DTYPES:
+        yield f"kv_cache_dtype={cache_dtype}"
+    elif getattr(config.quant_config, "enable_c8_quant", False):
+        yield "a checkpoint that quantises its KV cache"

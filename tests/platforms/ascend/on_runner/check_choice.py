@@ -1,30 +1,35 @@
-"""Who gets a model on vllm-ascend's real platform, and what is refused."""
+"""What each layer gets on vllm-ascend's real platform, and what is refused."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch_npu
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
 from vllm.v1.attention.selector import get_attn_backend
 from vllm_ascend import _build_info
 from vllm_ascend.platform import NPUPlatform
 
+from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER
 from tests.support import checkpoints
 from tests.support.checkpoints import checkpoint
 from tests.support.layers import building, configure, plugin  # noqa: F401
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import policy
-from vllm_attn_plugin.engine.selection import choose
-from vllm_attn_plugin.platforms.ascend import stock
+from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.selection import choose, treat
+from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.platforms.ascend.backend import AscendBackend
 from vllm_attn_plugin.platforms.ascend.policy import AscendPolicy
+from vllm_attn_plugin.platforms.ascend.stock import CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS
 
 # ruff: noqa: F811
 
 PLAIN, WINDOWED = checkpoints.QWEN2, checkpoints.MISTRAL
+CAPPED = checkpoint("Gemma2ForCausalLM", "gemma2", head_dim=64)
+newer_vllm = pytest.mark.skipif(HAS_V1_RUNNER, reason="vLLM 0.23 does not have it")
 POOLING = {"runner": "pooling", "convert": "embed", "hf_overrides": {"is_causal": False}}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 STOCK = "vllm_ascend.attention.attention_v1.AscendAttentionBackend"
@@ -36,6 +41,10 @@ def backend_of(config, **layer):
         return ".".join(get_attn_backend(64, config.model_config.dtype, "auto", **layer).full_cls_name())
 
 
+def treatments(config, drafter=False):
+    return [treat(config, kind.spec, drafter) for kind in layer_kinds(config)]
+
+
 def test_the_platform_stays_vllm_ascends_and_its_subclasses_are_known(monkeypatch):
     assert type(current_platform) is NPUPlatform
     monkeypatch.setattr(policy, "current_platform", type("OmniPlatform", (NPUPlatform,), {})())
@@ -43,43 +52,63 @@ def test_the_platform_stays_vllm_ascends_and_its_subclasses_are_known(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "reason"),
+    ("model", "options", "corrections"),
     [
-        (checkpoints.GEMMA3, {"dtype": "bfloat16"}, "ignores spans"),
-        (checkpoints.MODERNBERT, {}, "ignores a window in an encoder"),
-        (checkpoints.UNLIMITED_OCR, {}, "ignores a prefix"),
-        (PLAIN | {"attn_logit_softcapping": 30.0}, {}, "ignores soft cap"),
-        (checkpoint("BloomForCausalLM", "bloom"), {}, "ignores ALiBi"),
-        (WINDOWED, {}, "too many keys"),
-        (PLAIN, {"dtype": "float32"}, "no float32"),
-        (PLAIN | {"head_dim": 72}, {}, "heads of size 72"),
+        (PLAIN, {}, [()]),
+        (PLAIN, {"speculative_config": NGRAM}, [()]),
+        (PLAIN, {"prefill_context_parallel_size": 2}, [()]),
+        (PLAIN, {"attention_backend": "FLASH_ATTN"}, [()]),
+        (PLAIN, POOLING, [()]),
+        (WINDOWED | {"sliding_window": 512}, {}, [()]),
+        pytest.param(checkpoints.QWEN3_5, POOLING, [()], marks=newer_vllm),
+        pytest.param(checkpoints.DIFFUSION_GEMMA, {}, [(), ()], marks=newer_vllm),
+        (WINDOWED, {}, [(CAUSAL_WINDOW,)]),
+        (WINDOWED, {"speculative_config": NGRAM}, [(CAUSAL_WINDOW,)]),
+        pytest.param(WINDOWED, {"prefill_context_parallel_size": 2}, [(CAUSAL_WINDOW,)], marks=newer_vllm),
+        (checkpoints.GPT_OSS, {"dtype": "bfloat16"}, [(CAUSAL_WINDOW,), ()]),
+        (checkpoints.MODERNBERT, {}, [(), (ENCODER_WINDOW,)]),
+        (checkpoints.MODERNBERT, {"attention_backend": "FLASH_ATTN"}, [(), (ENCODER_WINDOW,)]),
+        (checkpoints.GEMMA3, {"speculative_config": NGRAM}, [(SPAN_STEPS, CAUSAL_WINDOW), (SPAN_STEPS,)]),
+        (checkpoints.GEMMA4, {}, [(SPAN_STEPS, CAUSAL_WINDOW), ()]),
     ],
 )
-def test_auto_takes_what_the_stock_backend_gets_wrong(configure, model, options, reason):
+def test_auto_leaves_to_stock_what_is_right_or_can_be_corrected(configure, model, options, corrections):
     config = configure(model, **options)
-    assert reason in choose(config).reason
-    assert backend_of(config) == OURS
+    assert backend_of(config) == STOCK
+    assert sorted(each.corrections for each in treatments(config)) == sorted(corrections)
+    assert all(
+        len(each.stock_faults) == len(each.corrections) and not each.lost for each in treatments(config)
+    )
 
 
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model", "options", "reason"),
     [
-        (PLAIN, {}),
-        (PLAIN, {"speculative_config": NGRAM}),
-        (PLAIN, {"prefill_context_parallel_size": 2}),
-        (PLAIN, {"attention_backend": "FLASH_ATTN"}),
-        (PLAIN, POOLING),
-        (WINDOWED | {"sliding_window": 512}, {}),
-        (checkpoints.QWEN3_5, POOLING),
-        (checkpoints.DIFFUSION_GEMMA, {}),
+        pytest.param(checkpoints.UNLIMITED_OCR, {}, "ignores a prefix", marks=newer_vllm),
+        (CAPPED, {}, "ignores soft cap"),
+        (CAPPED, {"speculative_config": NGRAM}, "ignores soft cap"),
+        (checkpoint("BloomForCausalLM", "bloom"), {}, "ignores ALiBi"),
+        (WINDOWED | {"sliding_window": 1}, {}, "one key too many"),
+        (PLAIN, {"dtype": "float32"}, "take float32"),
+        (PLAIN | {"head_dim": 72}, {}, "heads of size 72"),
+        (checkpoints.GPT_OSS, {}, "sinks, except in bfloat16"),
     ],
 )
-def test_auto_leaves_the_rest(configure, model, options):
-    assert backend_of(configure(model, **options)) == STOCK
+def test_auto_takes_what_stock_cannot_do_but_never_from_a_drafter(configure, model, options, reason):
+    config = configure(model, **options)
+    assert backend_of(config) == OURS
+    assert any(reason in fault for each in treatments(config) for fault in each.stock_faults)
+    assert not any(each.kernel for each in treatments(config, drafter=True))
 
 
+def test_a_drafters_window_is_corrected_but_it_gets_no_spans(configure):
+    drafters = treatments(configure(checkpoints.GEMMA3), drafter=True)
+    assert sorted(each.corrections for each in drafters) == [(), (CAUSAL_WINDOW,)]
+
+
+@newer_vllm
 def test_auto_takes_a_hybrid_encoder_from_a_release_that_predates_them(configure, monkeypatch, tmp_path):
-    monkeypatch.setattr(stock.resources, "files", lambda package: tmp_path)
+    monkeypatch.setattr(release.resources, "files", lambda package: tmp_path)
     assert "bidirectional layers as causal" in choose(configure(checkpoints.QWEN3_5, **POOLING)).reason
 
 
@@ -106,6 +135,16 @@ def test_the_flag_outlives_the_reset_and_the_trip_to_a_worker(configure, name):
     assert layer.attn_backend.get_supported_kernel_block_sizes() == [128]
 
 
+@pytest.mark.parametrize("asked", [{}, {"cudagraph_mode": "FULL"}, {"cudagraph_mode": "FULL_DECODE_ONLY"}])
+def test_corrections_keep_the_graph_mode_except_that_an_image_is_never_replayed(configure, asked):
+    plain, windowed, images = (
+        configure(model, compilation_config=dict(asked)).compilation_config.cudagraph_mode
+        for model in (PLAIN, WINDOWED, checkpoints.GEMMA3)
+    )
+    assert plain.has_full_cudagraphs() and windowed == plain
+    assert images == (CUDAGraphMode.FULL_DECODE_ONLY if plain == CUDAGraphMode.FULL else plain)
+
+
 @pytest.mark.parametrize(
     ("asked", "settled"),
     [
@@ -114,57 +153,90 @@ def test_the_flag_outlives_the_reset_and_the_trip_to_a_worker(configure, name):
         ({"cudagraph_mode": "FULL_DECODE_ONLY", "mode": 0}, "NONE"),
     ],
 )
-def test_attention_stays_out_of_graphs_only_for_our_models(configure, asked, settled):
-    ours = configure(WINDOWED, compilation_config=dict(asked)).compilation_config
-    assert ours.cudagraph_mode == CUDAGraphMode[settled]
-    assert ours.splitting_ops_contain_attention() or settled == "NONE"
-    assert configure(
-        PLAIN, compilation_config=dict(asked)
-    ).compilation_config.cudagraph_mode.has_full_cudagraphs()
+def test_a_kernel_that_cannot_replay_stays_out_of_graphs_and_says_so(configure, asked, settled):
+    config = configure(WINDOWED, "torch", compilation_config=dict(asked))
+    assert config.compilation_config.cudagraph_mode == CUDAGraphMode[settled]
+    assert config.compilation_config.splitting_ops_contain_attention() or settled == "NONE"
+    assert {each.lost for each in treatments(config)} == {("full graphs",)}
 
 
+@newer_vllm
 def test_a_head_major_cache_is_refused(configure, monkeypatch):
-    config = configure(WINDOWED)
+    from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
+
+    config = configure(WINDOWED, "ascend")
     layouts = get_supported_kv_cache_layouts([AscendBackend])
     monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "HND")
     with pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT"):
         resolve_kv_cache_layout(config, [[layout.name for layout in layouts]])
 
 
-STOCK_ONLY = [
-    ({"speculative_config": NGRAM}, "speculative decoding"),
-    ({"prefill_context_parallel_size": 2}, "prefill_context_parallel_size=2"),
-    ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode_context_parallel_size=2"),
-    ({"kv_cache_dtype": "int8"}, "kv_cache_dtype=int8"),
+OTHER_ATTENTION = [
+    pytest.param({"kv_cache_dtype": "int8"}, "kv_cache_dtype=int8", marks=newer_vllm),
     ({"additional_config": {"xlite_graph_config": {"enabled": True}}}, "xlite_graph_config"),
     (
         {"additional_config": {"rl_config": {"enabled": True, "enable_training_consistency": True}}},
         "enable_training_consistency",
     ),
 ]
+SHARDING = [
+    ({"prefill_context_parallel_size": 2}, "prefill_context_parallel_size=2"),
+    ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode_context_parallel_size=2"),
+]
+ONE_KEY_HEAD = {"num_key_value_heads": 1}
 
 
-@pytest.mark.parametrize(("options", "named"), STOCK_ONLY)
-def test_stock_only_options_are_refused_where_we_are_needed_or_named(configure, options, named):
-    one_key_head = {"num_key_value_heads": 1}
-    with pytest.raises(NotImplementedError, match=f"too many keys.*supports {named}.*=off"):
-        configure(WINDOWED | one_key_head, **options)
+@pytest.mark.parametrize(("options", "named"), OTHER_ATTENTION + SHARDING * HAS_V1_RUNNER)
+def test_a_window_is_refused_under_options_that_bypass_its_correction(configure, options, named):
+    with pytest.raises(
+        NotImplementedError, match=f"not honour a window with {named}.*SKIP=ascend_stock_fault"
+    ):
+        configure(WINDOWED | ONE_KEY_HEAD, **options)
+
+
+@pytest.mark.parametrize(("options", "named"), OTHER_ATTENTION + SHARDING)
+def test_stock_only_options_are_refused_where_our_kernel_is_needed_or_named(configure, options, named):
+    images = checkpoints.GEMMA3 | {"text_config": checkpoints.GEMMA3["text_config"] | ONE_KEY_HEAD}
+    for model, fault in ((CAPPED | ONE_KEY_HEAD, "soft cap"), (images, "spans")):
+        with pytest.raises(NotImplementedError, match=f"ignores {fault}.*supports {named}"):
+            configure(model, **options)
     with pytest.raises(NotImplementedError, match=named):
-        configure(PLAIN | one_key_head, "ascend", **options)
+        configure(PLAIN | ONE_KEY_HEAD, "ascend", **options)
 
 
-def test_a_flag_for_the_stock_backend_is_refused_where_that_is_wrong(configure):
-    with pytest.raises(NotImplementedError, match=r"window in an encoder.*--attention-backend FLASH_ATTN"):
-        configure(checkpoints.MODERNBERT, attention_backend="FLASH_ATTN")
+def test_batch_invariance_keeps_a_window_but_not_spans(configure, monkeypatch):
+    config = configure(checkpoints.GEMMA3)
+    windowed = configure(WINDOWED)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert not list(AscendPolicy().problems(windowed, choose(windowed)))
+    assert "VLLM_BATCH_INVARIANT" in str(next(AscendPolicy().problems(config, choose(config))))
+
+
+def test_a_checkpoints_own_cache_quantisation_is_refused_for_a_window(configure, monkeypatch):
+    def detect(config):
+        config.quant_config = SimpleNamespace(enable_c8_quant=True, quant_description={})
+
+    monkeypatch.setattr("vllm_ascend.quantization.utils.maybe_auto_detect_quantization", detect)
+    configure(PLAIN)
+    with pytest.raises(NotImplementedError, match="a window with a checkpoint that quantises its KV cache"):
+        configure(WINDOWED)
+
+
+def test_a_flag_for_the_stock_backend_is_refused_where_that_is_wrong_unless_lifted(configure, monkeypatch):
+    with pytest.raises(NotImplementedError, match=r"ignores soft cap.*--attention-backend FLASH_ATTN"):
+        configure(CAPPED, attention_backend="FLASH_ATTN")
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "ascend_stock_fault")
+    configure(CAPPED, attention_backend="FLASH_ATTN")
 
 
 def test_the_310p_is_refused_by_name(configure, monkeypatch):
     monkeypatch.setattr(_build_info, "__device_type__", "_310P")
     monkeypatch.setattr(torch_npu.npu, "DEVICE_NAME", "Ascend310P3")
     assert choose(configure(PLAIN)).kernel is None
-    with pytest.raises(NotImplementedError, match=r"Ascend 310P.*A2 or A3"):
-        configure(checkpoints.MODERNBERT)
-    with pytest.raises(NotImplementedError, match="torch kernel does not run on the Ascend 310P"):
+    for model in (checkpoints.MODERNBERT, WINDOWED):
+        with pytest.raises(NotImplementedError, match=r"Ascend 310P.*A2 or A3"):
+            configure(model)
+    with pytest.raises(NotImplementedError, match="torch kernel does not support the Ascend 310P"):
         configure(PLAIN, "torch")
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     with pytest.raises(RuntimeError, match="Ascend310P3"):

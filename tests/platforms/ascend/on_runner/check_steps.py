@@ -69,7 +69,7 @@ def worker(monkeypatch):
 
 @pytest.fixture
 def gemma3(configure):
-    return configure(checkpoints.GEMMA3, dtype="bfloat16")
+    return configure(checkpoints.GEMMA3, "ascend", dtype="bfloat16")
 
 
 def attention_calls():
@@ -109,7 +109,9 @@ def test_rswa_gets_its_prompt_lengths(worker, configure):
 def test_a_runner_that_bypasses_the_bridge_is_refused_only_for_models_that_need_it(worker, gemma3, configure):
     with pytest.raises(RuntimeError, match=r"cannot get this model's image spans.*Install vllm-ascend 0\.35"):
         worker(gemma3, make_state=AscendModelState)
-    windowed = worker(configure(checkpoints.MISTRAL), make_state=AscendModelState, per_layer_sliding_window=4)
+    windowed = worker(
+        configure(checkpoints.MISTRAL, "ascend"), make_state=AscendModelState, per_layer_sliding_window=4
+    )
     assert windowed.seen(common_metadata([6], [6]))[5] == keys(2, 5)
 
 
@@ -130,7 +132,7 @@ def test_metadata_built_behind_the_bridges_back_is_an_error(worker, gemma3):
 
 
 def test_the_allocators_cache_is_used_in_place_and_the_self_check_has_its_strides(worker, configure):
-    config = configure(checkpoints.MISTRAL)
+    config = configure(checkpoints.MISTRAL, "ascend")
     worker = worker(config)
     cache = worker.real.layer.kv_cache
     torch_npu.calls.clear()
@@ -147,13 +149,13 @@ def test_the_allocators_cache_is_used_in_place_and_the_self_check_has_its_stride
 
 
 def test_a_step_needs_no_lengths_from_the_device(worker, configure):
-    worker, common = worker(configure(checkpoints.MISTRAL)), common_metadata([2, 3], [2, 3])
+    worker, common = worker(configure(checkpoints.MISTRAL, "ascend")), common_metadata([2, 3], [2, 3])
     unreadable = {name: getattr(common, name).to("meta") for name in ("seq_lens", "query_start_loc")}
     assert worker.seen(common, **unreadable) == [[0], [0, 1], [0], [0, 1], [0, 1, 2]]
 
 
 def test_padding_and_its_dummy_request_reach_no_operator(worker, configure):
-    worker = worker(configure(checkpoints.MISTRAL))
+    worker = worker(configure(checkpoints.MISTRAL, "ascend"))
     common = common_metadata([3, 2], [3, 2])
     common.slot_mapping = torch.cat([common.slot_mapping, torch.full([3], -1)])
     padded_rows = replace(common, slot_mapping=common.slot_mapping.clamp(min=0))  # for `seen` to make values
@@ -168,7 +170,7 @@ def test_padding_and_its_dummy_request_reach_no_operator(worker, configure):
 
 
 def test_layerwise_connectors_hear_between_the_write_and_the_attention(worker, configure, monkeypatch):
-    config, heard = configure(checkpoints.MISTRAL), []
+    config, heard = configure(checkpoints.MISTRAL, "ascend"), []
     config.kv_transfer_config = SimpleNamespace(is_kv_transfer_instance=True)
     worker = worker(config)
 
@@ -186,7 +188,7 @@ def test_layerwise_connectors_hear_between_the_write_and_the_attention(worker, c
 
 
 def test_a_checkpoint_that_swaps_the_impl_is_refused(worker, configure):
-    config = configure(checkpoints.MISTRAL)
+    config = configure(checkpoints.MISTRAL, "ascend")
     real = worker(config).real
     real.layer.impl.__class__ = AscendC8AttentionBackendImpl  # as its C8 quantisation method does
     with pytest.raises(NotImplementedError, match="quantises its KV cache"):

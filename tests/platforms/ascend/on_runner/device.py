@@ -9,7 +9,7 @@ import os
 import sys
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -20,11 +20,15 @@ from torch.overrides import TorchFunctionMode
 from vllm_attn_plugin.patching.importing import when_imported
 
 ROOT = Path(__file__).resolve().parents[4]
+# Each release of vllm-ascend needs the vLLM of the same number.
+WHEEL = ROOT / ".vendor" / f"vllm-ascend-{'.'.join(metadata.version('vllm').split('.')[:2])}"
+WHEEL = WHEEL if WHEEL.is_dir() else WHEEL.with_name("vllm-ascend")
+HAS_V1_RUNNER = (WHEEL / "vllm_ascend/worker/model_runner_v1.py").is_file()
 # What vllm-ascend imports for layers that these tests never run.
 ABSENT = (
     *("triton.language.extra.cann", "triton.language.extra.cann.extension"),
     *("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"),
-    *("scipy", "scipy.linalg"),
+    *("scipy", "scipy.linalg", "scipy.optimize"),
 )
 
 
@@ -36,6 +40,8 @@ def _inert(name):
 
 class _Unpinned(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
         return function(
             *args, **{name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
         )
@@ -52,7 +58,7 @@ def _on_the_cpu(module):
 
 
 os.environ.update(TRITON_INTERPRET="1", VLLM_PLUGINS="ascend,ascend_model,vllm_attn_plugin")
-sys.path[:0] = [str(ROOT / "tests/standins/ascend"), str(ROOT / ".vendor/vllm-ascend")]
+sys.path[:0] = [str(ROOT / "tests/standins/ascend"), str(WHEEL)]
 
 import torch_npu  # noqa: E402
 
@@ -81,9 +87,8 @@ load_general_plugins()  # as in vLLM, before the worker's module is imported
 def eager_engine_on_its_runner(monkeypatch):
     from vllm import LLM
 
-    monkeypatch.setattr(
-        "vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=f"{__package__}.worker.Worker")
-    )
+    worker = f"{__package__}.{'v1_worker' if HAS_V1_RUNNER else 'worker'}.Worker"
+    monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=worker))
     with _Unpinned():
         yield
 

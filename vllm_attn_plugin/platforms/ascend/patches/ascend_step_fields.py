@@ -9,6 +9,7 @@ from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend.step_fields import (
     ATTACHED,
     MAKE_STATE,
+    SPANS,
     STATES_MODULE,
     current_fields,
     needed_by,
@@ -26,7 +27,9 @@ def _make_state(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = make(*args, **kwargs)
     layers = state.vllm_config.compilation_config.static_forward_context.values()
     is_ours = any(isinstance(getattr(layer, "impl", None), PluginImpl) for layer in layers)
-    if is_ours and (needed := needed_by(state.model_config)):
+    needed = needed_by(state.model_config)
+    # Other patches give the spans to vllm-ascend's own backends. If there are none, `require` tells them.
+    if needed and (is_ours or (SPANS in needed and hasattr(state, SPANS.source))):
         for each in needed:
             member(state, each.source)
         wrap(type(state), "prepare_attn", _prepare, ["input_batch"])
@@ -49,9 +52,9 @@ def _prepare(
 
 PATCH = Patch(
     "ascend_step_fields",
-    purpose="Image spans, causal flags and prompt lengths reach the plugin's backends",
+    purpose="Image spans, causal flags and prompt lengths reach the metadata builders",
     reason="vllm-ascend's runner knows them, but leaves them out of the metadata that it gives a builder",
-    scope="Models that have them, on the plugin's backends under vllm-ascend",
+    scope="Models with image spans under vllm-ascend; the others only on the plugin's backends",
     exit="Once the runner fills those fields",
     edits={STATES_MODULE: _edit},
 )

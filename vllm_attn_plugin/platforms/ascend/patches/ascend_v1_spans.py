@@ -1,0 +1,88 @@
+"""vllm-ascend's V1 runner hands a step's spans to the builders, as its V2 runner is made to."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from vllm_attn_plugin.patching.patch import Patch
+from vllm_attn_plugin.patching.wrapping import member, wrap
+from vllm_attn_plugin.platforms.ascend import release, step_fields
+from vllm_attn_plugin.platforms.ascend.span_steps import Ranges, prefills_span
+
+
+def _has_only_spans(runner: Any) -> bool:
+    return step_fields.needed_by(runner.model_config) == [step_fields.SPANS]
+
+
+def _ranges(runner: Any, num_reqs: int) -> Ranges:
+    """Its own list also has audio, which is causal."""
+    return {
+        row: [
+            span
+            for item in runner.requests[name].mm_features
+            if item.modality in ("image", "video")
+            for span in item.mm_position.extract_embeds_range()
+        ]
+        for row, name in enumerate(runner.input_batch.req_ids[:num_reqs])
+    }
+
+
+def _init(init: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    init(runner, *args, **kwargs)
+    if _has_only_spans(runner):
+        member(runner, "is_mm_prefix_lm")
+        runner.is_mm_prefix_lm = False  # or it would overwrite `mm_prefix_range` on what the builders return
+        setattr(runner.model_config, step_fields.ATTACHED, True)
+
+
+def _build(
+    build: Callable[..., Any], runner: Any, num_tokens: int, num_reqs: int, *args: Any, **kwargs: Any
+) -> Any:
+    if not _has_only_spans(runner):
+        return build(runner, num_tokens, num_reqs, *args, **kwargs)
+    is_dummy = kwargs.get("num_scheduled_tokens") is None  # its rows are not those of the input batch
+    ranges = {} if is_dummy else _ranges(runner, num_reqs)
+    token = step_fields.current_fields.set({step_fields.SPANS.field: ranges})
+    try:
+        return build(runner, num_tokens, num_reqs, *args, **kwargs)
+    finally:
+        step_fields.current_fields.reset(token)
+
+
+def _choose_graph(
+    choose: Callable[..., Any],
+    runner: Any,
+    num_tokens: int,
+    num_reqs: int,
+    num_scheduled_tokens_np: np.ndarray,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Under speculation, it takes a chunk that is as long as a draft for decoding."""
+    if runner.speculative_config and kwargs.get("force_uniform_decode") is None and _has_only_spans(runner):
+        key_lens = runner.input_batch.num_computed_tokens_cpu[:num_reqs] + num_scheduled_tokens_np[:num_reqs]
+        if prefills_span(_ranges(runner, num_reqs), num_scheduled_tokens_np, key_lens):
+            kwargs["force_uniform_decode"] = False
+    return choose(runner, num_tokens, num_reqs, num_scheduled_tokens_np, *args, **kwargs)
+
+
+def _edit(module: ModuleType) -> None:
+    runner = member(module, "NPUModelRunner")
+    wrap(runner, "__init__", _init)
+    wrap(runner, "_build_attention_metadata", _build, ["num_tokens", "num_reqs", "num_scheduled_tokens"])
+    parameters = ["num_scheduled_tokens_np", "force_uniform_decode"]
+    wrap(runner, "_determine_batch_execution_and_padding", _choose_graph, parameters)
+
+
+PATCH = Patch(
+    "ascend_v1_spans",
+    purpose="Image spans reach the builders under vllm-ascend's V1 runner, and never a full graph",
+    reason="It lists them only after the builders have run, and counts audio among them",
+    scope="Models with image spans, on releases that have that runner (vllm-ascend 0.23)",
+    exit="With support for those releases",
+    # The package stands first, because a release without that runner has lost nothing.
+    edits={"vllm_ascend": lambda package: None, "vllm_ascend.worker.model_runner_v1": _edit},
+    needed=lambda package: release.has_file("worker/model_runner_v1.py"),
+)
