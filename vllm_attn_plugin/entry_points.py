@@ -25,6 +25,7 @@ def register() -> None:
 
     from vllm_attn_plugin.engine.policy import current_policy
 
+    _announce_skips()
     install(*patches_in(ENGINE_PATCHES))
     current_policy().install_patches()
 
@@ -44,4 +45,34 @@ def register_diffusion() -> None:
     """`vllm_omni.general_plugins`, which raises errors as vLLM does."""
     settings.validate()
     if settings.backend() != settings.OFF:
+        _announce_skips()
         install(*patches_in(DIFFUSION_PATCHES))
+
+
+def skippable() -> dict[str, str]:
+    """Each name that `VLLM_ATTN_PLUGIN_SKIP` takes, on any platform, and what is wrong without it."""
+    from vllm_attn_plugin.engine.policy import PLATFORMS, policy_for
+    from vllm_attn_plugin.engine.refusals import REFUSALS
+    from vllm_attn_plugin.models.comparison import MENDS
+
+    patches = (patch for package in PATCH_PACKAGES for patch in patches_in(package) if patch.skippable)
+    of_platforms = (each for platform in PLATFORMS for each in policy_for(platform).refusals.items())
+    everything = {settings.ALL: "Layers are only compared with the model's reference"}
+    return (
+        everything | MENDS | REFUSALS | dict(of_platforms) | {patch.name: patch.reason for patch in patches}
+    )
+
+
+def _announce_skips() -> None:
+    if not (names := settings.skipped()):
+        return
+    from vllm_attn_plugin.engine.log import logger
+
+    known = skippable()
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{settings.SKIP_VARIABLE} names {', '.join(unknown)}, which cannot be skipped. "
+            f"Use any of: {', '.join(sorted(known))}."
+        )
+    for name in names:
+        logger.warning_once("vllm-attn-plugin: skipping %s. %s.", name, known[name])

@@ -1,20 +1,117 @@
 """Each layer that vLLM builds is compared with the model's reference, mended, and given its backend."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.built_layer import spec_of_arguments
+from vllm_attn_plugin.engine.model_audit import log_finding, runs_prompt_as_span
+from vllm_attn_plugin.engine.model_rules import prompt_as_span
 from vllm_attn_plugin.engine.record import BuiltLayer
-from vllm_attn_plugin.engine.selection import treat
+from vllm_attn_plugin.engine.reference import reading_of
+from vllm_attn_plugin.engine.refusals import refusal, refuse
+from vllm_attn_plugin.engine.selection import choose, treat
+from vllm_attn_plugin.engine.validation import validate
+from vllm_attn_plugin.kernels.route import Choice
+from vllm_attn_plugin.models.comparison import Difference, differences
+from vllm_attn_plugin.models.disputes import DISPUTES
+from vllm_attn_plugin.models.findings import Finding, Outcome
+from vllm_attn_plugin.models.reading import ReferenceLayer
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
+
+# A layer of one of these classes can become one of another. Any other has behaviour of its own.
+_PLAIN_CLASSES = ("Attention", "EncoderOnlyAttention", "ChunkedLocalAttention")
 
 
 def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> BuiltLayer:
-    built, drafter = spec_of_arguments(config, layer, arguments), _is_drafter(config, arguments)
-    return BuiltLayer(built, built, built, treat(config, built, drafter), drafter)
+    """From the arguments of `Attention.__init__`. Raises if the layer must not be served."""
+    unmended, drafter = spec_of_arguments(config, layer, arguments), _is_drafter(config)
+    reference = None if drafter else _counterpart(config, arguments.get("prefix", ""), unmended)
+    asked = spec = unmended
+    findings, problems = [], []
+    if reference is not None:
+        asked = spec = _with_spans(config, unmended, reference)
+        if reference.dispute:
+            findings.append(Finding(reference.dispute, Outcome.DISPUTED, DISPUTES[reference.dispute]))
+        for difference in differences(spec, reference, config.model_config.max_model_len):
+            if finding := _judge(config, difference, type(layer).__name__, arguments):
+                findings.append(finding)
+                if finding.outcome is not Outcome.DISPUTED:
+                    asked = difference.cured(asked)
+                if finding.outcome is Outcome.MENDED:
+                    spec = difference.cured(spec)
+                problems += _refusals(finding)
+    treatment = treat(config, spec, drafter)
+    if treatment.kernel and arguments.get("query_pre_quantized") and spec.kv_dtype.itemsize == 1:
+        problem = NotImplementedError(
+            f"This model quantises its queries to fp8, which the {treatment.kernel} kernel does not take. "
+            "Set --kv-cache-dtype to auto, or name no kernel."
+        )
+        problems.append(refusal("fp8_query", problem))
+    refuse(problems)
+    if treatment.kernel and not drafter and choose(config).kernel is None:
+        validate(config, Choice(treatment.kernel, treatment.reason))  # the configuration did not reveal it
+    for finding in findings:
+        log_finding(finding)
+    return BuiltLayer(unmended, asked, spec, treatment, drafter, reference is not None, tuple(findings))
 
 
-def _is_drafter(config: VllmConfig, arguments: dict[str, Any]) -> bool:
+def _is_drafter(config: VllmConfig) -> bool:
     from vllm.compilation import backends
 
-    return config.speculative_config is not None and backends.model_tag != "backbone"
+    is_tagged = config.speculative_config is not None and backends.model_tag != "backbone"
+    return is_tagged or config.model_config.runner_type == "draft"
+
+
+def _counterpart(config: VllmConfig, name: str, built: LayerSpec) -> ReferenceLayer | None:
+    model = config.model_config
+    sees_ahead = built.mask.direction is Direction.BIDIRECTIONAL
+    reference = reading_of(model).counterpart(name, built.head_size, cross=sees_ahead and built.cached)
+    if reference is None:
+        return None
+    # An image or audio tower is no layer of the text model, though it may look like one.
+    heads = built.num_heads * config.parallel_config.tensor_parallel_size
+    encodes = not built.cached and reference.spec.mask.direction is not Direction.BIDIRECTIONAL
+    return None if model.is_multimodal_model and (encodes or heads != reference.spec.num_heads) else reference
+
+
+def _with_spans(config: VllmConfig, built: LayerSpec, reference: ReferenceLayer) -> LayerSpec:
+    """vLLM decides on spans for the whole model, and hands them out to its layers only as it runs."""
+    model, asked, mask = config.model_config, reference.spec.mask, built.mask
+    if asked.bidirectional_prompt and runs_prompt_as_span(model):
+        mask = prompt_as_span(model, replace(mask, bidirectional_prompt=True, clamp_spans=asked.clamp_spans))
+    elif mask.spans and any(each.spans for each in reading_of(model).masks):
+        mask = replace(mask, spans=asked.spans, longest_span=asked.longest_span)
+    return replace(built, mask=mask)
+
+
+def _judge(
+    config: VllmConfig, difference: Difference, layer_class: str, arguments: dict[str, Any]
+) -> Finding | None:
+    model, name, text = config.model_config, difference.name, str(difference)
+    if name == "bidirectional_prompt" and model.is_multimodal_model:
+        return None  # `audit_model` has its finding
+    if name == "window" and not any(mask.window for mask in reading_of(model).masks):
+        return Finding("unread_window", Outcome.DISPUTED, DISPUTES["unread_window"])
+    reshapes = name in ("direction", "chunks")
+    if difference.cure is None or (reshapes and layer_class not in _PLAIN_CLASSES):
+        return Finding(name, Outcome.WARNED, text)
+    if settings.skips(name):
+        return Finding(name, Outcome.WARNED, f"{text}. {settings.SKIP_VARIABLE} skips the mend")
+    if name == "direction" and model.runner_type != "pooling":
+        return Finding(name, Outcome.WARNED, text)
+    if name == "direction" and arguments.get("kv_sharing_target_layer_name"):
+        return Finding("shared_encoder_keys", Outcome.REFUSED, text)
+    return Finding(name, Outcome.MENDED, text)
+
+
+def _refusals(finding: Finding) -> Iterator[Exception]:
+    if finding.outcome is Outcome.REFUSED:
+        cure = "Its layers share keys through a cache, which an encoder lacks. Serve a causal checkpoint."
+        yield refusal(finding.name, NotImplementedError(f"{finding.text}. {cure}"))
+    elif finding.outcome is Outcome.WARNED and settings.strict() and not settings.skips(finding.name):
+        cure = f"No mend is known. Try --model-impl transformers, or unset {settings.STRICT_VARIABLE}."
+        yield refusal("unlike_reference", RuntimeError(f"{finding.text}. {cure}"))

@@ -1,12 +1,13 @@
-"""A model's kinds of attention layer, read from its configuration before any layer exists."""
+"""A model's kinds of attention layer, before any layer exists."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_attn_plugin.engine.compat import kv_shape, layer_shapes
+from vllm_attn_plugin.engine.compat import kv_shape
+from vllm_attn_plugin.engine.reference import has_dense_layers, reading_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
 
@@ -18,85 +19,104 @@ class LayerKind:
 
 
 def is_encoder(model: ModelConfig) -> bool:
-    """Whether the model's attention layers are ENCODER_ONLY. vLLM's answer overlooks the text config."""
-    bidirectional = not getattr(model.hf_text_config, "is_causal", True)
+    """Whether vLLM or the reference has the model see each sequence whole."""
+    masks = reading_of(model).masks
+    bidirectional = any(mask.direction is Direction.BIDIRECTIONAL for mask in masks)
+    # vLLM's answer overlooks the text's configuration.
+    bidirectional = bidirectional or not getattr(model.hf_text_config, "is_causal", True)
     return model.attn_type == "encoder_only" or (model.runner_type == "pooling" and bidirectional)
 
 
-def is_sparse(model: ModelConfig) -> bool:
-    """Unlimited-OCR-2 selects keys itself, yet builds dense layers and reads a stock backend's metadata."""
-    return getattr(model.hf_text_config, "unlimited_ocr2", False)
+def has_bidirectional_prompt(model: ModelConfig) -> bool:
+    return any(mask.bidirectional_prompt for mask in reading_of(model).masks)
+
+
+def prompt_as_span(model: ModelConfig, mask: MaskRule) -> MaskRule:
+    """A bidirectional prompt runs as one span, if vLLM keeps spans for this model."""
+    if mask.bidirectional_prompt and model.is_mm_prefix_lm:
+        return replace(mask, spans=True, longest_span=model.max_model_len)
+    return replace(mask, direction=Direction.BY_STEP) if mask.bidirectional_prompt else mask
 
 
 def layer_kinds(config: VllmConfig) -> list[LayerKind]:
-    """The dense attention layers. MLA, sparse, linear and state-space layers are not ours."""
+    """The dense layers, on one rank. MLA, sparse, linear and state-space layers are not ours."""
     model = config.model_config
-    if model is None or model.use_mla or model.is_attention_free or is_sparse(model):
+    if model is None or not has_dense_layers(model):
         return []
-    layer_types = _layer_types(config)
-    kinds = [
-        _self_attention(config, layer_types.index(layer_type), layer_types.count(layer_type), layer_type)
-        for layer_type in dict.fromkeys(layer_types)
-        if layer_type in ("full_attention", "sliding_attention", "chunked_attention")
-    ]
-    if model.is_encoder_decoder and kinds:
-        cross = replace(kinds[0].spec, mask=MaskRule(Direction.BIDIRECTIONAL), scores=ScoreOptions())
-        kinds.append(LayerKind("cross attention", kinds[0].count, cross))
-    return kinds
+    layers = [(layer.spec, layer.cross) for layer in reading_of(model).layers] or _as_vllm_describes(model)
+    return kinds_of([_on_one_rank(config, spec, cross) for spec, cross in layers])
 
 
-def _layer_types(config: VllmConfig) -> list[str]:
-    model, text = config.model_config, config.model_config.hf_text_config
-    usual = "sliding_attention" if model.get_sliding_window() else "full_attention"
-    if listed := getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None):
-        # State-space hybrids say only which layers have attention.
-        return [usual if layer_type in ("attention", "hybrid") else layer_type for layer_type in listed]
-    return [usual] * (getattr(text, "decoder_layers", None) or model.get_total_num_hidden_layers())
+def kinds_of(specs: list[LayerSpec]) -> list[LayerKind]:
+    """Layers that differ only in their scale are of one kind."""
+    counts = Counter(replace(spec, scores=replace(spec.scores, scale=None)) for spec in specs)
+    return [LayerKind(_name(spec), count, spec) for spec, count in counts.items()]
 
 
-def _self_attention(config: VllmConfig, index: int, count: int, layer_type: str) -> LayerKind:
-    model, text = config.model_config, config.model_config.hf_text_config
-    decoder, sliding = not is_encoder(model), layer_type == "sliding_attention"
-    # Gemma 4 clamps spans to the window on sliding layers, and has none on full ones.
-    gemma4 = text.model_type.startswith("gemma4")
-    spans = decoder and model.is_mm_prefix_lm and not model.is_diffusion and (sliding or not gemma4)
-    window = model.rswa_window or (_window(text) if sliding and model.get_sliding_window() else None)
-    direction = Direction.BY_SEQUENCE if model.is_diffusion else Direction.CAUSAL
-    mask = MaskRule(
-        direction if decoder else Direction.BIDIRECTIONAL,
-        window,
-        spans,
-        clamp_spans=spans and gemma4,
-        longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0),
-        keeps_prompt=model.rswa_window is not None,
+def _name(spec: LayerSpec) -> str:
+    mask = spec.mask
+    if spec.cached and mask.direction is Direction.BIDIRECTIONAL:
+        return "cross attention"
+    reach = "chunked" if mask.chunk else "sliding" if mask.window and not mask.keeps_prompt else "full"
+    return f"{reach} {'decoder' if spec.cached else 'encoder'}"
+
+
+def _on_one_rank(config: VllmConfig, spec: LayerSpec, cross: bool) -> LayerSpec:
+    model, cache = config.model_config, config.cache_config
+    cached = cross or spec.mask.direction is not Direction.BIDIRECTIONAL
+    ranks = config.parallel_config.tensor_parallel_size
+    return replace(
+        spec,
+        mask=prompt_as_span(model, replace(spec.mask, spans=spec.mask.spans and model.is_mm_prefix_lm)),
+        scores=replace(spec.scores, alibi=model.uses_alibi and not cross),
+        num_heads=max(spec.num_heads // ranks, 1),
+        num_kv_heads=max(spec.num_kv_heads // ranks, 1),
+        dtype=model.dtype,
+        kv_dtype=torch.float8_e4m3fn if cached and cache.cache_dtype.startswith("fp8") else model.dtype,
+        cached=cached,
+        block_size=cache.block_size if cache.user_specified_block_size else None,
     )
-    softcap = getattr(text, "attn_logit_softcapping", None) or None
+
+
+def _as_vllm_describes(model: ModelConfig) -> list[tuple[LayerSpec, bool]]:
+    """A first guess for a model whose reference cannot be read. Its layers have the last word when built."""
+    text = model.hf_text_config
+    usual = "sliding_attention" if model.get_sliding_window() else "full_attention"
+    listed = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None)
+    listed = listed or [usual] * (
+        getattr(text, "decoder_layers", None) or model.get_total_num_hidden_layers()
+    )
+    # State-space hybrids say only which layers have attention.
+    listed = [usual if layer_type in ("attention", "hybrid") else layer_type for layer_type in listed]
+    specs = [
+        _guessed_spec(model, index, "sliding" in layer_type)
+        for index, layer_type in enumerate(listed)
+        if layer_type in ("full_attention", "chunked_attention") or "sliding" in layer_type
+    ]
+    crossing = specs if model.is_encoder_decoder else []
+    cross = [
+        replace(spec, mask=MaskRule(Direction.BIDIRECTIONAL), scores=ScoreOptions()) for spec in crossing
+    ]
+    return [(spec, False) for spec in specs] + [(spec, True) for spec in cross]
+
+
+def _guessed_spec(model: ModelConfig, index: int, sliding: bool) -> LayerSpec:
+    direction = Direction.BY_SEQUENCE if model.is_diffusion else Direction.CAUSAL
+    direction = Direction.BIDIRECTIONAL if is_encoder(model) else direction
     kv_heads, head_size = kv_shape(model, index)
-    ranks, cache = config.parallel_config.tensor_parallel_size, config.cache_config
-    spec = LayerSpec(
-        mask=mask,
-        scores=ScoreOptions(None, softcap, bool(_has_sinks(text, sliding)), model.uses_alibi),
-        num_heads=max(layer_shapes(model, index).total_num_attention_heads // ranks, 1),
-        num_kv_heads=max(kv_heads // ranks, 1),
+    return LayerSpec(
+        mask=MaskRule(
+            direction,
+            model.rswa_window or (model.get_sliding_window() if sliding else None),
+            spans=direction is Direction.CAUSAL,
+            longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0),
+            keeps_prompt=model.rswa_window is not None,
+        ),
+        scores=ScoreOptions(softcap=getattr(model.hf_text_config, "attn_logit_softcapping", None) or None),
+        num_heads=model.model_arch_config[index].total_num_attention_heads,
+        num_kv_heads=kv_heads,
         head_size=head_size,
         value_size=head_size,
         dtype=model.dtype,
-        kv_dtype=torch.float8_e4m3fn if decoder and cache.cache_dtype.startswith("fp8") else model.dtype,
-        cached=decoder,
-        block_size=cache.block_size if cache.user_specified_block_size else None,
-    )
-    name = f"{layer_type.removesuffix('attention').replace('_', ' ')}{'decoder' if decoder else 'encoder'}"
-    return LayerKind(name, count, spec)
-
-
-def _window(text_config: Any) -> int:
-    # These state the distance to either side. A window also counts the query's own token.
-    return text_config.sliding_window + (text_config.model_type in ("modernbert", "embedding_gemma2_text"))
-
-
-def _has_sinks(text_config: Any, sliding: bool) -> bool:
-    implied = text_config.model_type in ("gpt_oss", "openai_privacy_filter", "granite_swa", "granitemoe_swa")
-    flags = ("swa_attention_sink_enabled", "add_swa_attention_sink_bias") if sliding else ()
-    return getattr(text_config, "attention_sinks", implied) or any(
-        getattr(text_config, flag, False) for flag in flags
+        kv_dtype=model.dtype,
     )

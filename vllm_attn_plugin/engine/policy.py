@@ -1,6 +1,8 @@
 """What the plugin does on the platform that vLLM runs on. Each folder of `platforms/` has a subclass."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pkgutil import resolve_name
 from typing import ClassVar
 
@@ -19,7 +21,8 @@ KVCache = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
 
 _TOKEN_MAJOR = (0, 2, 1, 3)
 _ASCEND_PLATFORM = "vllm_ascend.platform.NPUPlatform"
-_ASCEND_POLICY = "vllm_attn_plugin.platforms.ascend.policy.AscendPolicy"
+PLATFORMS = ("ascend", "xpu", "cuda", "cpu")
+_assumed: ContextVar[str | None] = ContextVar("assumed_platform", default=None)
 
 
 class Policy:
@@ -67,10 +70,38 @@ class Policy:
         return torch.empty_permuted(size, order, dtype=shape.kv_dtype, device=shape.device).zero_()
 
 
+def policy_for(platform: str) -> Policy:
+    if platform == "cuda":
+        return Policy()
+    return resolve_name(f"vllm_attn_plugin.platforms.{platform}.policy.{platform.title()}Policy")()
+
+
+@contextmanager
+def assuming(platform: str | None) -> Iterator[None]:
+    """Decide as on `platform`, with its kernels installed, whatever this host is. Nothing can be served so."""
+    token = _assumed.set(platform)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def assumed_platform() -> str | None:
+    return _assumed.get()
+
+
+def target_device() -> torch.device:
+    """The kind of device for which decisions are made. Without torch-npu, torch has no name for an NPU."""
+    name = assumed_platform() or current_platform.device_type
+    return torch.device("meta" if name == "ascend" else name)
+
+
 def current_policy() -> Policy:
     """Our platforms name their policy in `plugin_policy`. vllm-ascend's is known by its own name."""
+    if name := assumed_platform():
+        return policy_for(name)
     platform = type(current_platform)
     if any(f"{base.__module__}.{base.__name__}" == _ASCEND_PLATFORM for base in platform.__mro__):
-        return resolve_name(_ASCEND_POLICY)()
+        return policy_for("ascend")
     path = getattr(platform, "plugin_policy", None)
     return resolve_name(path)() if path else Policy()

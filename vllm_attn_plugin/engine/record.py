@@ -34,6 +34,7 @@ class EngineRecord:
     # The layer whose constructor is running. vLLM tells neither its selector nor an impl which that is.
     building: BuiltLayer | None = None
     model_findings: list[Finding] = field(default_factory=list)
+    reading_problem: str | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -42,7 +43,12 @@ class EngineRecord:
 
     @property
     def unchecked_reason(self) -> str | None:
-        return "its reference was not read"
+        own = {name: layer for name, layer in self.layers.items() if not layer.drafter}
+        if self.reading_problem or not own:
+            return self.reading_problem or "it has no dense attention layer"
+        if others := [name for name, layer in own.items() if not layer.compared]:
+            return f"{len(others)} of its layers, such as {others[0]}, have no counterpart in its reference"
+        return None
 
     @property
     def checked(self) -> bool:

@@ -15,6 +15,9 @@ REFUSALS = {
     "fp8_query": "The first request fails",
     "draft_metadata": "The first request fails",
     "bidirectional_generation": "A bidirectional model generates as if it were causal",
+    "prompt_sharing": "A bidirectional prompt's keys are reused, or drafts are verified, under another rule",
+    "prompt_runner": "A bidirectional prompt runs causal",
+    "shared_encoder_keys": "A bidirectional model whose layers share keys runs causal",
     "dual_chunks": "Beyond its first chunk, the model sees positions that it was not trained on",
     "unlike_reference": "In strict mode too, a difference from the reference that has no mend is served",
 }

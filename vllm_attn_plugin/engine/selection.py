@@ -13,8 +13,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
-from vllm_attn_plugin.engine.model_rules import is_sparse
 from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.reference import is_sparse
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, conflict, get_kernel, report_unavailable
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
@@ -41,6 +41,12 @@ def treat(config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatme
         return Treatment(*choice, auto.stock_faults, lost=policy.lost_with(config, choice.kernel))
     corrections = () if auto.kernel else tuple(name for name in auto.corrections if not settings.skips(name))
     return Treatment(*choice, auto.stock_faults, corrections)
+
+
+def runs_our_spans(config: VllmConfig, spec: LayerSpec) -> bool:
+    """A stock layer that is corrected in place runs its spans on one of our kernels too."""
+    treatment = treat(config, spec)
+    return spec.mask.spans and bool(treatment.kernel or treatment.corrections)
 
 
 def _selected_for(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum | None:

@@ -8,10 +8,11 @@ from vllm.platforms import current_platform
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
+from vllm_attn_plugin.engine.model_audit import model_problems
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.refusals import refusal, refuse
-from vllm_attn_plugin.engine.selection import treat
+from vllm_attn_plugin.engine.selection import runs_our_spans, treat
 from vllm_attn_plugin.kernels.route import Choice, FallbackError, choose_route, get_kernel
 from vllm_attn_plugin.patching.registry import installed
 from vllm_attn_plugin.visibility.features import Feature
@@ -23,6 +24,8 @@ def validate(config: VllmConfig, choice: Choice) -> None:
         _token_budget,
         _strict_fallbacks,
         _remote_hits,
+        _draft_metadata,
+        model_problems,
         _lost_patches,
         current_policy().problems,
     )
@@ -86,13 +89,28 @@ def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]
 
 def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
     """`patches.long_span_cache_hits` can shorten only the engine's own hits."""
-    connected = choice.kernel and config.kv_transfer_config and config.kv_transfer_config.kv_connector
-    if connected and any(Feature.WIDE_SPANS in kind.spec.features for kind in layer_kinds(config)):
+    connected = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+    wide = (kind.spec for kind in layer_kinds(config) if Feature.WIDE_SPANS in kind.spec.features)
+    if connected and any(runs_our_spans(config, spec) for spec in wide):
         problem = ValueError(
             "This model's images are longer than its window, so a KV connector's hit could end inside one "
             "without the keys that the rest of it sees. Leave --kv-transfer-config out."
         )
         yield refusal("remote_span_hits", problem)
+
+
+def _draft_metadata(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    """On ROCm, the V1 runner's drafters accept only the metadata classes on a list of their own."""
+    speculation = config.speculative_config
+    if not (choice.kernel and speculation and speculation.num_speculative_tokens > 1):
+        return
+    has_drafter = speculation.use_eagle() or speculation.uses_draft_model()
+    if has_drafter and current_platform.is_rocm() and not getattr(config, "use_v2_model_runner", True):
+        problem = NotImplementedError(
+            f"On this platform, the V1 model runner cannot draft several tokens on the {choice.kernel} "
+            "kernel. Set VLLM_USE_V2_MODEL_RUNNER=1, or num_speculative_tokens to 1."
+        )
+        yield refusal("draft_metadata", problem)
 
 
 def _lost_patches(config: VllmConfig, choice: Choice) -> Iterator[Exception]:

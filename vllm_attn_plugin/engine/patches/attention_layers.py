@@ -48,6 +48,8 @@ def _construct(construct: Callable[..., None], layer: Any, *args: Any, **kwargs:
         selector._cached_get_attn_backend.cache_clear()
     if (kernel := _OUR_BACKENDS.get(layer.attn_backend.get_name())) != built.treatment.kernel:
         built = replace(built, treatment=Treatment(kernel, "the model chooses this layer's backend itself"))
+    if built.spec.mask.clamp_spans != built.unmended.mask.clamp_spans:
+        layer.mm_prefix_clamp_sliding_window = built.spec.mask.clamp_spans
     record.layers[layer.layer_name] = built
     return None
 

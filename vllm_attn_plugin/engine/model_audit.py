@@ -1,0 +1,136 @@
+"""What the model's rule demands of the configuration, before any layer is built."""
+
+from collections.abc import Iterator
+
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine import spans
+from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.model_rules import has_bidirectional_prompt, is_encoder
+from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.reference import reading_of
+from vllm_attn_plugin.engine.refusals import refusal
+from vllm_attn_plugin.kernels.route import Choice
+from vllm_attn_plugin.models.disputes import DISPUTES
+from vllm_attn_plugin.models.findings import Finding, Outcome
+from vllm_attn_plugin.models.spec import Direction
+
+_PROMPT_SPANS = "_vllm_attn_plugin_prompt_spans"
+
+
+def audit_model(config: VllmConfig) -> None:
+    model = config.model_config
+    if model.runner_type == "draft":
+        return
+    record, reading = record_of(config), reading_of(model)
+    record.reading_problem = reading.problem
+    findings = []
+    if model.is_diffusion and model.get_sliding_window():
+        findings.append(Finding("canvas_window", Outcome.DISPUTED, DISPUTES["canvas_window"]))
+    if any(mask.spans for mask in reading.masks) and not model.is_mm_prefix_lm:
+        findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
+    if has_bidirectional_prompt(model) and model.is_multimodal_model:
+        findings.append(_turn_spans_on(model, "bidirectional_prompt", "a bidirectional prompt"))
+        if findings[-1].outcome is Outcome.MENDED:
+            vars(model)[_PROMPT_SPANS] = True
+            spans.keep_long_spans(model)
+    if (is_encoder(model) or has_bidirectional_prompt(model)) and not settings.skips("whole_prompts"):
+        _prefill_whole_prompts(config)
+    record.model_findings = findings
+    for finding in findings:
+        log_finding(finding)
+
+
+def runs_prompt_as_span(model: ModelConfig) -> bool:
+    return vars(model).get(_PROMPT_SPANS, False)
+
+
+def log_finding(finding: Finding) -> None:
+    log = logger.info_once if finding.outcome is Outcome.DISPUTED else logger.warning_once
+    log("vllm-attn-plugin: %s (%s). %s.", finding.outcome.value, finding.name, finding.text)
+
+
+def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:
+    text = f"The model asks for {asked}, and vLLM builds causal attention"
+    if settings.skips(name):
+        return Finding(name, Outcome.WARNED, f"{text}. {settings.SKIP_VARIABLE} skips the mend")
+    if getattr(model.hf_config, "is_mm_prefix_lm", None) is False:
+        return Finding(name, Outcome.WARNED, f"{text}, as is_mm_prefix_lm=False tells it to")
+    # vLLM derives the second from the first whenever it copies the configuration.
+    model.hf_config.is_mm_prefix_lm = model.model_arch_config.is_mm_prefix_lm = True
+    return Finding(name, Outcome.MENDED, text)
+
+
+def _prefill_whole_prompts(config: VllmConfig) -> None:
+    """The start of such a prompt depends on its end. vLLM only warns about these options, if that."""
+    scheduler, longest = config.scheduler_config, config.model_config.max_model_len
+    for section, option, off in (
+        (config.cache_config, "enable_prefix_caching", False),
+        (scheduler, "enable_chunked_prefill", False),
+        (scheduler, "long_prefill_token_threshold", 0),
+    ):
+        if getattr(section, option):
+            setattr(section, option, off)
+            logger.warning(
+                "vllm-attn-plugin: turning %s off, because a bidirectional model must see each prompt "
+                "whole and can never reuse a prefix.",
+                option,
+            )
+    # vLLM has chosen the budget for an encoder that it knows of. For the others it counted on chunks.
+    if config.model_config.attn_type != "encoder_only" and scheduler.max_num_batched_tokens < longest:
+        logger.warning(
+            "vllm-attn-plugin: raising max_num_batched_tokens from %d to max_model_len=%d, because this "
+            "model prefills each prompt in one step.",
+            scheduler.max_num_batched_tokens,
+            longest,
+        )
+        scheduler.max_num_batched_tokens = longest
+        scheduler.max_num_encoder_input_tokens = scheduler.encoder_cache_size = longest
+
+
+def model_problems(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    """Rules that no backend can keep under this configuration."""
+    model = config.model_config
+    masks = reading_of(model).masks
+    if (
+        model.runner_type == "generate"
+        and masks
+        and all(m.direction is Direction.BIDIRECTIONAL for m in masks)
+    ):
+        problem = ValueError(
+            "This model's attention is bidirectional, so it cannot generate token by token. Pass "
+            "--runner pooling --convert embed, or serve a causal checkpoint."
+        )
+        yield refusal("bidirectional_generation", problem)
+    chunks = getattr(model.hf_text_config, "dual_chunk_attention_config", None)
+    if chunks and model.max_model_len > chunks["chunk_size"]:
+        problem = NotImplementedError(
+            f"Beyond {chunks['chunk_size']} tokens this checkpoint asks for dual-chunk attention, which vLLM "
+            f"would run as plain attention. Pass --max-model-len {chunks['chunk_size']}, where the two agree."
+        )
+        yield refusal("dual_chunks", problem)
+    if has_bidirectional_prompt(model):
+        yield from _prompt_problems(config)
+
+
+def _prompt_problems(config: VllmConfig) -> Iterator[Exception]:
+    as_span = runs_prompt_as_span(config.model_config)
+    if as_span and not getattr(config, "use_v2_model_runner", True):
+        problem = NotImplementedError(
+            "This model's prompt is bidirectional, which the V1 model runner cannot say. "
+            "Set VLLM_USE_V2_MODEL_RUNNER=1."
+        )
+        yield refusal("prompt_runner", problem)
+    budget = config.scheduler_config.max_num_scheduled_tokens
+    used = {
+        "--kv-transfer-config": config.kv_transfer_config and config.kv_transfer_config.kv_connector,
+        # Without a span, the drafts of one step would see one another.
+        "--speculative-config": config.speculative_config and not as_span,
+        "--max-num-scheduled-tokens": budget and budget < config.model_config.max_model_len,
+    }
+    for option in (option for option, is_used in used.items() if is_used):
+        problem = NotImplementedError(
+            f"This model's prompt is bidirectional, and is prefilled whole. Leave {option} out."
+        )
+        yield refusal("prompt_sharing", problem)

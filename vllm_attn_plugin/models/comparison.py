@@ -1,0 +1,94 @@
+"""How a layer that the engine built differs from the model's reference, and what would cure that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import isclose
+from typing import Any
+
+from vllm_attn_plugin.models.reading import ReferenceLayer
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
+
+# What goes wrong without each.
+MENDS = {
+    "direction": "A bidirectional model runs causal, or a causal one bidirectional",
+    "window": "A layer sees more or fewer keys than it was trained with",
+    "chunks": "A layer sees beyond its chunk",
+    "spans": "An image's tokens do not see one another",
+    "span_clamp": "An image that is longer than the window is seen wrongly",
+    "bidirectional_prompt": "A prompt's tokens do not see the later ones",
+    "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
+    "scale": "Scores are scaled that the model leaves alone",
+    "softcap": "Scores are not capped",
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    asked: str
+    built: str
+    # The fields of the mask or the scores that cure it. None where no cure is proven.
+    cure: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return f"The model asks for {self.asked}, and vLLM builds {self.built}"
+
+    def cured(self, spec: LayerSpec) -> LayerSpec:
+        if self.name in ("scale", "softcap"):
+            return replace(spec, scores=replace(spec.scores, **self.cure or {}))
+        spec = replace(spec, mask=replace(spec.mask, **self.cure or {}))
+        if self.name != "direction":
+            return spec
+        cached = spec.mask.direction is Direction.CAUSAL
+        mask = replace(spec.mask, spans=spec.mask.spans and cached)
+        return replace(spec, mask=mask, cached=cached, kv_dtype=spec.dtype)
+
+
+def differences(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> list[Difference]:
+    return [*_in_masks(built, reference.spec, max_length), *_in_scores(built, reference)]
+
+
+def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> Iterator[Difference]:
+    built, asked = built_spec.mask, asked_spec.mask
+    sees_ahead = [mask.direction is Direction.BIDIRECTIONAL for mask in (asked, built)]
+    if sees_ahead[0] != sees_ahead[1]:
+        words = ["bidirectional attention" if each else "causal attention" for each in sees_ahead]
+        yield Difference("direction", words[0], words[1], {"direction": asked.direction})
+    elif asked.bidirectional_prompt != built.bidirectional_prompt:
+        words = [
+            f"a {'bidirectional' if m.bidirectional_prompt else 'causal'} prompt" for m in (asked, built)
+        ]
+        yield Difference("bidirectional_prompt", words[0], words[1])
+    for name, field in (("window", "window"), ("chunks", "chunk")):
+        sizes = [getattr(mask, field) for mask in (asked, built)]
+        # One that is as long as the longest sequence hides nothing.
+        if len({min(size or max_length, max_length) for size in sizes}) > 1:
+            yield Difference(name, _amount(field, sizes[0]), _amount(field, sizes[1]), {field: sizes[0]})
+    if asked.spans and built.spans and asked.window and asked.clamp_spans != built.clamp_spans:
+        words = [
+            f"spans {'clamped to' if m.clamp_spans else 'that outgrow'} the window" for m in (asked, built)
+        ]
+        yield Difference("span_clamp", words[0], words[1], {"clamp_spans": asked.clamp_spans})
+
+
+def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Difference]:
+    built, asked = built_spec.scores, reference.spec.scores
+    if built.scale is not None and asked.scale is not None:
+        # Where the reference scales its queries first, vLLM may do likewise, or pass on the product.
+        whole = asked.scale * reference.input_scale
+        if not any(isclose(built.scale, scale, rel_tol=1e-3) for scale in (asked.scale, whole)):
+            # vLLM may fold a factor into weights, but would never scale scores only to undo that.
+            is_dropped = asked.scale == whole == 1 and isclose(built.scale, built_spec.head_size**-0.5)
+            cure = {"scale": 1.0} if is_dropped else None
+            yield Difference("scale", _amount("scale", whole), _amount("scale", built.scale), cure)
+    if asked.softcap != built.softcap:
+        cure = {"softcap": asked.softcap} if asked.softcap else None
+        yield Difference(
+            "softcap", _amount("soft cap", asked.softcap), _amount("soft cap", built.softcap), cure
+        )
+    if asked.sinks != built.sinks:
+        yield Difference("sinks", *("sinks" if each.sinks else "no sinks" for each in (asked, built)))
+
+
+def _amount(noun: str, value: float | None) -> str:
+    return f"no {noun}" if value is None else f"a {noun} of {value:g}"

@@ -1,0 +1,14 @@
+"""`prompt_spans`, for the CPU runner's own model state."""
+
+from vllm_attn_plugin.engine.patches.prompt_spans import edit_model_state
+from vllm_attn_plugin.patching.patch import Patch
+
+PATCH = Patch(
+    "cpu_prompt_spans",
+    purpose="On the CPU too, a bidirectional prompt is one span",
+    reason="vLLM's CPU runner has a model state of its own",
+    scope="The plugin's CPU platform",
+    exit="With `prompt_spans`",
+    edits={"vllm.v1.worker.cpu.model_states.default": edit_model_state},
+    skippable=False,
+)
