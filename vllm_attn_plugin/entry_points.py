@@ -51,12 +51,12 @@ def register_diffusion() -> None:
 
 def skippable() -> dict[str, str]:
     """Each name that `VLLM_ATTN_PLUGIN_SKIP` takes, on any platform, and what is wrong without it."""
-    from vllm_attn_plugin.engine.policy import PLATFORMS, policy_for
+    from vllm_attn_plugin.engine.policy import policy_for
     from vllm_attn_plugin.engine.refusals import REFUSALS
     from vllm_attn_plugin.models.comparison import MENDS
 
     patches = (patch for package in PATCH_PACKAGES for patch in patches_in(package) if patch.skippable)
-    of_platforms = (each for platform in PLATFORMS for each in policy_for(platform).refusals.items())
+    of_platforms = (each for platform in settings.PLATFORMS for each in policy_for(platform).refusals.items())
     everything = {settings.ALL: "Layers are only compared with the model's reference"}
     return (
         everything | MENDS | REFUSALS | dict(of_platforms) | {patch.name: patch.reason for patch in patches}

@@ -21,6 +21,7 @@ OFF = "off"
 ALL = "all"
 # Each name is a folder of `kernels/` whose `kernel.py` defines `KERNEL`. `auto` tries them in order.
 KERNEL_NAMES = ("ascend", "xpu", "triton", "torch", "ipex")
+PLATFORMS = ("ascend", "xpu", "cuda", "cpu")
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")

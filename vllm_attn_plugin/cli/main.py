@@ -104,9 +104,15 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     verify.add_argument("--report", metavar="FILE", help="write the report here, even if all is well")
 
     explain = command(
-        "explain", "explain", "draw a model's rules, and name its kernels", epilog=f"{engine_flags}."
+        "explain", "explain.command", "draw a model's rules, and name its kernels", epilog=f"{engine_flags}."
     )
     explain.add_argument("model", help="a model's name or folder")
+    explain.add_argument(
+        "--platform",
+        type=_word,
+        choices=settings.PLATFORMS,
+        help="answer for this platform, which this host need not be (default: this host's)",
+    )
 
     bench = command("bench", "bench.command", "time our kernel beside the peers that are present")
     bench.add_argument(

@@ -60,10 +60,11 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
 
 
 def _is_drafter(config: VllmConfig) -> bool:
-    from vllm.compilation import backends
+    if config.speculative_config is None:
+        return config.model_config.runner_type == "draft"
+    from vllm.compilation import backends  # which takes seconds to import
 
-    is_tagged = config.speculative_config is not None and backends.model_tag != "backbone"
-    return is_tagged or config.model_config.runner_type == "draft"
+    return backends.model_tag != "backbone"
 
 
 def _counterpart(config: VllmConfig, name: str, built: LayerSpec) -> ReferenceLayer | None:

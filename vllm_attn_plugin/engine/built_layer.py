@@ -68,8 +68,8 @@ def built_spec(
 ) -> LayerSpec:
     """From an impl's arguments. `heads` is their number, the number of KV heads, and their size."""
     spec = _spec(config, attn_type, window, scores, heads, kv_cache_dtype)
-    if spec.kv_dtype == torch.uint8:
-        raise NotImplementedError(f"vllm-attn-plugin has no {kv_cache_dtype} cache. Use auto or fp8.")
+    if spec.cached:
+        require_readable_cache(kv_cache_dtype)
     if config and (layer := record_of(config).building):
         return replace(spec, mask=layer.spec.mask, value_size=layer.spec.value_size)
     return spec
@@ -97,7 +97,7 @@ def _spec(
         head_size=heads[2],
         value_size=heads[2],
         dtype=dtype,
-        kv_dtype=cache_dtype(kv_cache_dtype, dtype) if cached else dtype,
+        kv_dtype=_cache_dtype(kv_cache_dtype, dtype) if cached else dtype,
         cached=cached,
         block_size=cache.block_size if cache and cache.user_specified_block_size else None,
     )
@@ -117,7 +117,14 @@ def _mask(config: VllmConfig | None, attn_type: str, window: int | None) -> Mask
     )
 
 
-def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:
+def require_readable_cache(kv_cache_dtype: str) -> None:
+    if _cache_dtype(kv_cache_dtype, torch.float32) == torch.uint8:
+        raise NotImplementedError(
+            f"vllm-attn-plugin has no {kv_cache_dtype} cache. Set --kv-cache-dtype to auto or fp8."
+        )
+
+
+def _cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:
     """Bytes, for a format that only a stock backend reads."""
     if kv_cache_dtype == "auto":
         return model_dtype

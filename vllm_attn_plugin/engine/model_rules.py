@@ -44,7 +44,7 @@ def layer_kinds(config: VllmConfig) -> list[LayerKind]:
     if model is None or not has_dense_layers(model):
         return []
     layers = [(layer.spec, layer.cross) for layer in reading_of(model).layers] or _as_vllm_describes(model)
-    return kinds_of([_on_one_rank(config, spec, cross) for spec, cross in layers])
+    return kinds_of([on_one_rank(config, _as_served(model, spec, cross)) for spec, cross in layers])
 
 
 def kinds_of(specs: list[LayerSpec]) -> list[LayerKind]:
@@ -61,20 +61,26 @@ def _name(spec: LayerSpec) -> str:
     return f"{reach} {'decoder' if spec.cached else 'encoder'}"
 
 
-def _on_one_rank(config: VllmConfig, spec: LayerSpec, cross: bool) -> LayerSpec:
-    model, cache = config.model_config, config.cache_config
-    cached = cross or spec.mask.direction is not Direction.BIDIRECTIONAL
+def on_one_rank(config: VllmConfig, spec: LayerSpec) -> LayerSpec:
+    """A whole layer, with this deployment's share of heads and its cache."""
+    dtype, cache = config.model_config.dtype, config.cache_config
     ranks = config.parallel_config.tensor_parallel_size
+    return replace(
+        spec,
+        num_heads=max(spec.num_heads // ranks, 1),
+        num_kv_heads=max(spec.num_kv_heads // ranks, 1),
+        dtype=dtype,
+        kv_dtype=torch.float8_e4m3fn if spec.cached and cache.cache_dtype.startswith("fp8") else dtype,
+        block_size=cache.block_size if cache.user_specified_block_size else None,
+    )
+
+
+def _as_served(model: ModelConfig, spec: LayerSpec, cross: bool) -> LayerSpec:
     return replace(
         spec,
         mask=prompt_as_span(model, replace(spec.mask, spans=spec.mask.spans and model.is_mm_prefix_lm)),
         scores=replace(spec.scores, alibi=model.uses_alibi and not cross),
-        num_heads=max(spec.num_heads // ranks, 1),
-        num_kv_heads=max(spec.num_kv_heads // ranks, 1),
-        dtype=model.dtype,
-        kv_dtype=torch.float8_e4m3fn if cached and cache.cache_dtype.startswith("fp8") else model.dtype,
-        cached=cached,
-        block_size=cache.block_size if cache.user_specified_block_size else None,
+        cached=cross or spec.mask.direction is not Direction.BIDIRECTIONAL,
     )
 
 

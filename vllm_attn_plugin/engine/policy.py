@@ -21,7 +21,6 @@ KVCache = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
 
 _TOKEN_MAJOR = (0, 2, 1, 3)
 _ASCEND_PLATFORM = "vllm_ascend.platform.NPUPlatform"
-PLATFORMS = ("ascend", "xpu", "cuda", "cpu")
 _assumed: ContextVar[str | None] = ContextVar("assumed_platform", default=None)
 
 
@@ -78,7 +77,7 @@ def policy_for(platform: str) -> Policy:
 
 @contextmanager
 def assuming(platform: str | None) -> Iterator[None]:
-    """Decide as on `platform`, with its kernels installed, whatever this host is. Nothing can be served so."""
+    """Decide as on `platform`, with its kernels installed, whatever this host is. It is for `explain`."""
     token = _assumed.set(platform)
     try:
         yield

@@ -2,15 +2,21 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
 from vllm.config import ModelConfig
 
-from vllm_attn_plugin.models.disputes import followed_rule
+from vllm_attn_plugin.models.disputes import as_we_follow
 from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.reference import read_reference
 from vllm_attn_plugin.models.spec import Direction
 
 _READING = "_vllm_attn_plugin_reading"
+_CHECKPOINT_CONFIG = "_vllm_attn_plugin_checkpoint_config"
+
+
+def keep_checkpoint_config(model: ModelConfig) -> None:
+    vars(model)[_CHECKPOINT_CONFIG] = deepcopy(model.hf_config)
 
 
 def reading_of(model: ModelConfig) -> Reading:
@@ -38,16 +44,21 @@ def _read(model: ModelConfig) -> Reading:
         return Reading(
             problem="its rule changes from step to step, which one run of its reference cannot show"
         )
-    config = model.hf_config
-    if model.disable_sliding_window and "sliding_attention" in (
-        getattr(model.hf_text_config, "layer_types", None) or ()
-    ):
-        config = deepcopy(config)  # vLLM has erased the window, which these layers cannot run without
+    reading = _read_under(model, vars(model).pop(_CHECKPOINT_CONFIG, model.hf_config))
+    # A hook may have learnt from fields that only vLLM knows that this checkpoint is bidirectional.
+    made_bidirectional = getattr(model.hf_text_config, "is_causal", True) is False
+    if made_bidirectional and any(mask.direction is Direction.CAUSAL for mask in reading.masks):
+        reading = _read_under(model, model.hf_config)
+    return replace(reading, layers=tuple(_as_deployed(model, layer) for layer in reading.layers))
+
+
+def _read_under(model: ModelConfig, config: Any) -> Reading:
+    if model.disable_sliding_window:
+        config = deepcopy(config)  # vLLM has erased the window, which sliding layers cannot run without
         config.get_text_config().sliding_window = 2**30
     # Before any conversion for pooling, and whichever of vLLM's classes serves it.
     architecture = next(iter(getattr(config, "architectures", None) or model.architectures), None)
-    reading = read_reference(config, architecture, model.trust_remote_code, model.max_model_len)
-    return replace(reading, layers=tuple(_as_deployed(model, layer) for layer in reading.layers))
+    return read_reference(config, architecture, model.trust_remote_code, model.max_model_len)
 
 
 def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
@@ -58,8 +69,7 @@ def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
         mask = replace(mask, spans=False, clamp_spans=False)
     if mask.bidirectional_prompt and model.runner_type == "pooling":  # all of a sequence is its prompt
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
-    mask, dispute = followed_rule(model.hf_text_config.model_type, mask)
-    return replace(layer.with_mask(mask), dispute=dispute)
+    return as_we_follow(model.hf_text_config, layer.with_mask(mask))
 
 
 def _takes_images(model: ModelConfig) -> bool:

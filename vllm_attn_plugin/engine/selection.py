@@ -5,15 +5,13 @@ The answer depends only on the settings and the configuration, so every worker r
 
 from dataclasses import dataclass
 
-import torch
 from vllm.config import VllmConfig
-from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
-from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.policy import assumed_platform, current_policy, target_device
 from vllm_attn_plugin.engine.reference import is_sparse
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, conflict, get_kernel, report_unavailable
@@ -96,5 +94,7 @@ def _request(selected: AttentionBackendEnum | None, after_hooks: bool) -> _Reque
 
 
 def _unavailable(kernel: str) -> str | None:
-    cause = get_kernel(kernel).unavailable(torch.device(current_platform.device_type))
+    if kernel == assumed_platform():  # its vendor's package is taken to be installed
+        return None
+    cause = get_kernel(kernel).unavailable(target_device())
     return cause if cause or kernel in ENGINE_KERNELS else "it serves attention() alone, not vLLM"

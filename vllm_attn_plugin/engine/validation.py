@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
+from vllm_attn_plugin.engine.built_layer import require_readable_cache
 from vllm_attn_plugin.engine.model_audit import model_problems
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
-from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.policy import current_policy, target_device
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import runs_our_spans, treat
 from vllm_attn_plugin.kernels.route import Choice, FallbackError, choose_route, get_kernel
@@ -23,6 +23,7 @@ def validate(config: VllmConfig, choice: Choice) -> None:
         _context_parallelism,
         _token_budget,
         _strict_fallbacks,
+        _unreadable_cache,
         _remote_hits,
         _draft_metadata,
         model_problems,
@@ -77,7 +78,7 @@ def _token_budget(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
 def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
     if choice.kernel is None or not settings.strict():
         return
-    device = torch.device(current_platform.device_type)
+    device = target_device()
     for spec in (kind.spec for kind in layer_kinds(config)):
         if name := treat(config, spec).kernel:
             kernel = get_kernel(name)
@@ -85,6 +86,14 @@ def _strict_fallbacks(config: VllmConfig, choice: Choice) -> Iterator[Exception]
                 choose_route(kernel, spec.shape(kernel, device), spec.features, strict=True)
             except FallbackError as problem:
                 yield problem
+
+
+def _unreadable_cache(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    if any(kind.spec.cached and treat(config, kind.spec).kernel for kind in layer_kinds(config)):
+        try:
+            require_readable_cache(config.cache_config.cache_dtype)
+        except NotImplementedError as problem:
+            yield problem
 
 
 def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:

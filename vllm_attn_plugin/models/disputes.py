@@ -1,8 +1,9 @@
 """Where vLLM and transformers disagree, and we follow vLLM. docs/model-rules.md gives the reasons."""
 
 from dataclasses import replace
+from typing import Any
 
-from vllm_attn_plugin.models.spec import MaskRule
+from vllm_attn_plugin.models.reading import ReferenceLayer
 
 # By the model type of the text's configuration. No code can say who is right, so this is a list.
 _ONE_KEY_WIDER = ("cohere2", "cohere2_moe")
@@ -11,16 +12,21 @@ _UNCLAMPED = ("gemma3_text",)
 DISPUTES = {
     "cohere_window": "vLLM's window is one key wider than transformers', to match how Cohere trained it",
     "gemma3_long_span": "vLLM keeps an image that is longer than the window whole; transformers clamps it",
-    "canvas_window": "In vLLM a canvas token sees the keys within its window; in transformers, all the canvas",
+    "canvas_window": "In vLLM a canvas token sees only its window; in transformers, the whole canvas",
     "unread_window": "The checkpoint states a window, which vLLM applies and transformers never reads",
+    "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
 }
 
 
-def followed_rule(model_type: str, mask: MaskRule) -> tuple[MaskRule, str | None]:
-    """The rule that we follow where transformers has `mask`, and the dispute if that makes a difference."""
+def as_we_follow(text_config: Any, layer: ReferenceLayer) -> ReferenceLayer:
+    """`layer` with the rule that we follow, and the dispute if that makes a difference."""
+    spec, mask, model_type = layer.spec, layer.spec.mask, text_config.model_type
     if model_type in _ONE_KEY_WIDER and mask.window:
-        return replace(mask, window=mask.window + 1), "cohere_window"
+        return replace(layer.with_mask(replace(mask, window=mask.window + 1)), dispute="cohere_window")
     if model_type in _UNCLAMPED and mask.clamp_spans and mask.window:
-        matters = mask.longest_span > mask.window
-        return replace(mask, clamp_spans=False), "gemma3_long_span" if matters else None
-    return mask, None
+        dispute = "gemma3_long_span" if mask.longest_span > mask.window else None
+        return replace(layer.with_mask(replace(mask, clamp_spans=False)), dispute=dispute)
+    if spec.scores.sinks and getattr(text_config, "attention_sinks", None) is False:
+        spec = replace(spec, scores=replace(spec.scores, sinks=False))
+        return replace(layer, spec=spec, dispute="unread_sinks")
+    return layer

@@ -15,7 +15,7 @@ class IsolatedError(Exception):
 
 
 def run_isolated(function: Callable[[], Result], seconds: float) -> Result:
-    """In a forked process, which has all that this one has imported. Unlike `multiprocessing`, a daemon may."""
+    """In a fork, which needs no imports again. `multiprocessing` would refuse that to a daemon."""
     reader, writer = Pipe(duplex=False)
     if (child := os.fork()) == 0:
         try:

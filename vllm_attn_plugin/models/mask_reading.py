@@ -63,7 +63,7 @@ def with_token_types(rule: MaskRule, predicate: Predicate, has_images: bool) -> 
 
 
 class _Continued(TorchFunctionMode):
-    """A predicate may look tokens up in the short sequence that was run. Any beyond it is `like` one there."""
+    """A predicate may look tokens up in the short sequence that ran. Any beyond it is `like` one there."""
 
     def __init__(self, like: int) -> None:
         super().__init__()

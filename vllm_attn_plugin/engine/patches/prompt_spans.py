@@ -45,9 +45,9 @@ def _build(build_attn_metadata: Callable[..., Any], *args: Any, **kwargs: Any) -
     return build_attn_metadata(*args, **kwargs)
 
 
-def edit_model_state(module: ModuleType, state_class: str = "DefaultModelState") -> None:
-    wrap(member(module, state_class), "add_request", _add, ["req_index", "new_req_data"])
-    wrap(member(module, state_class), "prepare_attn", _prepare, ["input_batch"])
+def edit_model_state(module: ModuleType) -> None:
+    wrap(member(module, "DefaultModelState"), "add_request", _add, ["req_index", "new_req_data"])
+    wrap(member(module, "DefaultModelState"), "prepare_attn", _prepare, ["input_batch"])
     wrap(module, "build_attn_metadata", _build)
 
 

@@ -50,7 +50,9 @@ class CpuPluginPlatform(Platform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return True
+        from vllm_attn_plugin.engine.policy import assumed_platform
+
+        return assumed_platform() in (None, "cpu")  # its limits are not another platform's
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

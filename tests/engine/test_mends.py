@@ -1,0 +1,164 @@
+"""Models that vLLM alone builds wrongly match transformers, and stop matching once their mend is skipped."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support import tiny_models
+from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
+from tests.support.pooling import embedding_errors, mean_pooling
+from tests.support.tiny_models import DECODER_SHAPE, SHAPE
+from vllm_attn_plugin import settings
+
+pytest.importorskip("vllm")
+
+
+def tiny(architecture, shape=DECODER_SHAPE, **fields):
+    model_class = getattr(transformers, architecture)
+    return partial(tiny_models.save, model_class, model_class.config_class(**shape | fields))
+
+
+QWEN3 = tiny("Qwen3ForCausalLM", use_sliding_window=True, sliding_window=16, max_window_layers=1)
+LLAMA4 = tiny(
+    "Llama4ForCausalLM",
+    attention_chunk_size=128,
+    moe_layers=[],
+    intermediate_size_mlp=128,
+    no_rope_layers=[1, 0],
+    pad_token_id=0,
+)
+# The model, the engine's options, the prompts' lengths, and the mend.
+GENERATING = {
+    "Qwen3 with one sliding layer": (QWEN3, {}, [70], "window"),
+    "Llama 4 on transformers' code": (LLAMA4, {"model_impl": "transformers"}, [300, 20], "chunks"),
+    "GPT-2, unscaled": (tiny("GPT2LMHeadModel", SHAPE, scale_attn_weights=False), {}, [40], "scale"),
+}
+POOLING = {
+    "Gemma 2": (tiny("Gemma2Model", is_causal=False, sliding_window=16), "direction"),
+    "Granite": (tiny("GraniteForCausalLM", is_causal=False), "direction"),
+    "Mistral": (tiny("MistralModel", is_causal=False, sliding_window=16), "window"),
+    "BERT as a decoder": (tiny("BertModel", SHAPE, is_decoder=True), "direction"),
+}
+
+
+def findings(llm):
+    from vllm_attn_plugin.engine.record import record_of
+
+    record = record_of(llm.llm_engine.vllm_config)
+    assert record.checked, record.unchecked_reason
+    return {(finding.name, finding.outcome.value) for finding in record.findings}
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])
+@pytest.mark.parametrize(("build", "options", "lengths", "mend"), GENERATING.values(), ids=GENERATING)
+def test_generation(tmp_path, monkeypatch, build, options, lengths, mend, skipped):
+    reference = build(tmp_path)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, mend * skipped)
+    with engine(tmp_path, **options) as llm:
+        assert (mend, "warned" if skipped else "mended") in findings(llm)
+        error = max(generation_error(output, reference) for output in generate(llm, token_prompts(*lengths)))
+    assert error > 0.1 if skipped else error < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])
+@pytest.mark.parametrize(("build", "mend"), POOLING.values(), ids=POOLING)
+def test_pooling(tmp_path, monkeypatch, build, mend, skipped):
+    reference = build(tmp_path).base_model
+    monkeypatch.setenv(settings.SKIP_VARIABLE, mend * skipped)
+    with engine(tmp_path, **mean_pooling()) as llm:
+        assert (mend, "warned" if skipped else "mended") in findings(llm)
+        error = max(embedding_errors(llm, token_prompts(70, 9), reference))
+    assert error > 0.01 if skipped else error < 1e-4
+
+
+def test_a_mended_window_reaches_the_cache_and_its_reuse(tmp_path):
+    reference = QWEN3(tmp_path)
+    with engine(tmp_path, max_num_batched_tokens=32, block_size=16) as llm:
+        groups = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups
+        assert len(groups) == 2  # the sliding layer frees its blocks
+        outputs = [generate(llm, token_prompts(100))[0] for _ in range(2)]
+    assert outputs[1].num_cached_tokens > 0
+    assert max(generation_error(output, reference) for output in outputs) < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("parallelism", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_mend_holds_on_two_ranks(tmp_path, parallelism):
+    reference = QWEN3(tmp_path)
+    with engine(tmp_path, **{parallelism: 2}) as llm:
+        (output,) = generate(llm, token_prompts(70))
+    assert generation_error(output, reference) < TOLERANCE["float32"]
+
+
+def tiny_paligemma(folder):
+    words = tiny_models.tokenizer(image_token="<image>")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(
+        text_config=DECODER_SHAPE,
+        vision_config=vision | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        image_token_index=words.image_token_id,
+        projection_dim=SHAPE["hidden_size"],
+        hidden_size=SHAPE["hidden_size"],
+        vocab_size=SHAPE["vocab_size"],
+    )
+    model = tiny_models.save(transformers.PaliGemmaForConditionalGeneration, config, folder)
+    path = folder / "model.safetensors"  # saved without a level of the vision tower that vLLM expects
+    weights = {
+        name.replace(".vision_model.", ".").replace(
+            "vision_tower.", "vision_tower.vision_model."
+        ): each.clone()
+        for name, each in load_file(path).items()
+    }
+    save_file(weights, path, metadata={"format": "pt"})
+    images = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    images.image_seq_length = 16
+    processor = transformers.PaliGemmaProcessor(images, words)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+@pytest.fixture(scope="module")
+def paligemma(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paligemma")
+    return folder, *tiny_paligemma(folder)
+
+
+def prompt_error(output, reference, **inputs):
+    answer = len(output.outputs[0].token_ids)
+    types = torch.tensor([[0] * len(output.prompt_token_ids) + [1] * answer])
+    return generation_error(output, reference, token_type_ids=types, **inputs)
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])
+def test_all_of_a_prompt_is_bidirectional(paligemma, monkeypatch, skipped):
+    folder, reference, processor = paligemma
+    image = tiny_models.noise_image(0)
+    pixels = processor.image_processor(image, return_tensors="pt").pixel_values
+    prompts = [{"prompt": tiny_models.text(14), "multi_modal_data": {"image": image}}, *token_prompts(40)]
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "bidirectional_prompt" * skipped)
+    with engine(folder, max_num_batched_tokens=32) as llm:
+        with_image, without = generate(llm, prompts)
+    errors = [prompt_error(with_image, reference, pixel_values=pixels), prompt_error(without, reference)]
+    assert min(errors) > 0.1 if skipped else max(errors) < TOLERANCE["float32"], errors
+
+
+def test_a_prompt_model_pools_bidirectionally(paligemma):
+    folder, reference, _ = paligemma
+    with engine(folder, **mean_pooling()) as llm:
+        types = torch.zeros(1, 30, dtype=torch.long)
+        assert max(embedding_errors(llm, token_prompts(30), reference.model, token_type_ids=types)) < 1e-4
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])
+def test_a_bidirectional_prompt_is_never_cut(tmp_path, monkeypatch, skipped):
+    reference = tiny("HrmTextForCausalLM", SHAPE, head_dim=64, H_cycles=1, L_cycles=1)(tmp_path)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "whole_prompts" * skipped)
+    with engine(tmp_path, max_num_batched_tokens=53) as llm:
+        if skipped:  # the request would then wait for ever
+            assert llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens < 70
+            return
+        (output,) = generate(llm, token_prompts(70))
+    types = torch.tensor([[1] * 70 + [0] * 8])
+    assert generation_error(output, reference, token_type_ids=types) < TOLERANCE["float32"]

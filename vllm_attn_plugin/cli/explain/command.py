@@ -1,0 +1,117 @@
+"""`vllm-attn explain`: what a model asks for, what vLLM builds, and what would serve it."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.explain.drawing import grids
+from vllm_attn_plugin.cli.explain.wording import report_text, rule_text
+from vllm_attn_plugin.cli.machine import engine_arguments
+from vllm_attn_plugin.cli.output import Report
+from vllm_attn_plugin.kernels.route import choose_route, get_kernel
+from vllm_attn_plugin.models.spec import LayerSpec
+from vllm_attn_plugin.visibility.features import Feature
+
+
+def run(arguments: Namespace) -> Report:
+    data = {"model": arguments.model, "platform": arguments.platform}
+    try:
+        engine = engine_arguments(arguments.model, arguments.engine_flags)
+        from vllm_attn_plugin.engine.policy import assuming
+
+        engine.skip_tokenizer_init = True
+        with assuming(arguments.platform):
+            data |= _explanation(engine.create_engine_config())
+    except (ValueError, RuntimeError, AssertionError) as error:
+        data["error"] = _start_up_error(error)
+    if "error" in data:
+        return Report(data, f"Start-up would fail.\n{data['error']}", ok=False)
+    return Report(data, report_text(data))
+
+
+def _explanation(config: Any) -> dict[str, Any]:
+    from vllm_attn_plugin.cli.explain.dry_build import dry_build
+    from vllm_attn_plugin.engine.model_rules import LayerKind, kinds_of, layer_kinds, on_one_rank
+    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.reference import reading_of
+
+    kinds = layer_kinds(config)
+    layers = [_describe(config, kind) for kind in kinds]  # which finds a senseless config quickly
+    built = dry_build(config)
+    if built.refusal:
+        return {"error": built.refusal}
+    record, problem = built.record, reading_of(config.model_config).problem
+    if record.layers:
+        by_kind: dict[LayerSpec, list] = {}
+        for layer in record.layers.values():
+            by_kind.setdefault(kinds_of([on_one_rank(config, layer.spec)])[0].spec, []).append(layer)
+        layers = [
+            _describe(config, LayerKind(kinds_of([spec])[0].name, len(alike), spec))
+            | {
+                "asked": rule_text(alike[0].asked) if alike[0].compared else None,
+                "built": rule_text(alike[0].unmended),
+            }
+            for spec, alike in by_kind.items()
+        ]
+    unbuilt = built.failure and f"vLLM cannot build it on this host: {built.failure}"
+    unchecked = "; ".join(filter(None, [problem, unbuilt])) or record.unchecked_reason
+    return {
+        "architecture": config.model_config.architecture,
+        "checked": unchecked is None,
+        "unchecked_reason": unchecked,
+        "findings": [
+            {"name": finding.name, "outcome": finding.outcome.value, "text": finding.text}
+            for finding in record.findings or record_of(config).findings
+        ],
+        "layers": layers,
+    }
+
+
+def _start_up_error(error: Exception) -> str:
+    # vLLM validates through pydantic, which buries the message in a dump of the configuration.
+    if hasattr(error, "errors"):
+        return "\n".join(
+            ": ".join([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")])
+            for each in error.errors()
+        )
+    return f"{type(error).__name__}: {error}"
+
+
+def _describe(config: Any, kind: Any) -> dict[str, Any]:
+    spec = kind.spec
+    if spec.num_heads % spec.num_kv_heads:
+        raise ValueError(f"{spec.num_kv_heads} KV heads do not divide {spec.num_heads} heads")
+    return {
+        "name": kind.name,
+        "count": kind.count,
+        "heads": spec.num_heads,
+        "kv_heads": spec.num_kv_heads,
+        "head_size": spec.head_size,
+        "window": spec.mask.window,
+        "chunk": spec.mask.chunk,
+        "clamp_spans": spec.mask.clamp_spans,
+        "features": [feature.value for feature in Feature if feature in spec.features],
+        "rule": rule_text(spec),
+        "asked": None,
+        "built": None,
+        "grids": grids(spec),
+    } | _server(config, spec)
+
+
+def _server(config: Any, spec: LayerSpec) -> dict[str, Any]:
+    from vllm_attn_plugin.engine.policy import target_device
+    from vllm_attn_plugin.engine.selection import treat
+    from vllm_attn_plugin.engine.treatment import Treatment
+
+    treatment = treat(config, spec)
+    if settings.backend() == settings.OFF:
+        treatment = Treatment(None, f"{settings.BACKEND_VARIABLE}=off", treatment.stock_faults)
+    elif treatment.kernel:
+        kernel = get_kernel(treatment.kernel)
+        shape = spec.shape(kernel, target_device())
+        if refusal := kernel.refusal(shape, spec.features):
+            fallback = choose_route(kernel, shape, spec.features, settings.strict()).kernel
+            reason = f"the {kernel.name} kernel cannot run all of this rule: {refusal}"
+            treatment = replace(treatment, kernel=fallback.name, reason=reason)
+    return vars(treatment)

@@ -1,0 +1,65 @@
+"""The layers that vLLM builds for a model, made on the meta device in a process of their own."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.platforms import current_platform
+
+from vllm_attn_plugin import entry_points, settings
+from vllm_attn_plugin.cli.output import one_line
+from vllm_attn_plugin.engine.policy import assuming
+from vllm_attn_plugin.engine.record import EngineRecord, record_of
+from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
+from vllm_attn_plugin.patching.registry import install, patches_in
+
+TIME_LIMIT = 120.0  # seconds
+
+
+@dataclass(frozen=True)
+class DryBuild:
+    record: EngineRecord = field(default_factory=EngineRecord)
+    refusal: str | None = None  # of the plugin
+    failure: str | None = None  # of anything else
+
+
+def dry_build(config: VllmConfig) -> DryBuild:
+    """On one rank, and without the platform's backends: neither changes a layer's rule."""
+    with TemporaryDirectory() as folder:
+        try:
+            return run_isolated(partial(_build, config, Path(folder)), TIME_LIMIT)
+        except IsolatedError as error:
+            return DryBuild(failure=str(error))
+
+
+def _build(config: VllmConfig, folder: Path) -> DryBuild:
+    from vllm import distributed
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
+    if settings.backend() == settings.OFF:
+        os.environ[settings.SKIP_VARIABLE] = settings.ALL
+    os.environ |= {settings.BACKEND_VARIABLE: "torch", "GLOO_SOCKET_IFNAME": "lo"}
+    config.parallel_config, config.kv_transfer_config = ParallelConfig(), None
+    config.attention_config.backend, config.attention_config.backend_per_kind = None, {}
+    config.cache_config.cache_dtype = "auto"
+    with assuming(None), set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        entry_points.register()
+        if current_platform.device_type == "cpu" and current_platform.is_out_of_tree():
+            install(*patches_in(entry_points.CPU_PATCHES))
+        distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+        try:
+            with torch.device("meta"):
+                initialize_model(config)
+        except Exception as error:
+            if hasattr(error, "refusal_name"):
+                return DryBuild(refusal=str(error))
+            return DryBuild(failure=one_line(error, 600))
+    record = record_of(config)
+    return DryBuild(EngineRecord(layers=record.layers, model_findings=record.model_findings))
