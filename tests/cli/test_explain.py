@@ -51,10 +51,34 @@ def test_a_config_that_makes_no_sense(explain, field, named):
     assert named in outcome.data["error"]
 
 
+def test_what_was_read_what_vllm_builds_and_the_outcome(explain):
+    sliding = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 3, "head_dim": 64}
+    code, out, _ = explain(checkpoints.checkpoint("Qwen3ForCausalLM", "qwen3", **sliding))
+    assert code == 0
+    assert "mended (window): The model asks for a window of 16, and vLLM builds no window." in out
+    assert "  the model asks for: causal attention, a window of 16\n  vLLM builds: causal attention\n" in out
+
+
+def test_an_unread_model_never_reads_as_checked(explain):
+    data = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json").data
+    assert (data["checked"], data["layers"][0]["asked"]) == (False, None)
+    assert "ALiBi" in data["layers"][0]["built"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype"), (["--block-size", "0"], "block_size")],
+)
+def test_a_bad_option_is_named(explain, flags, named):
+    code, out, err = explain(checkpoints.MISTRAL, *flags)
+    assert code != 0
+    assert named in out + err
+
+
 @pytest.mark.only_on("ascend", "xpu")
 def test_a_fallback_and_its_cause(explain, kernel, monkeypatch):
     monkeypatch.setenv(settings.BACKEND_VARIABLE, kernel)
-    capped = checkpoints.MISTRAL | {"attn_logit_softcapping": 50.0}
+    capped = checkpoints.checkpoint("Gemma2ForCausalLM", "gemma2", head_dim=64, num_hidden_layers=1)
     (layers,) = explain(capped, "--json", "--dtype", "bfloat16").data["layers"]
     assert layers["kernel"] == "torch"
     assert f"the {kernel} kernel cannot run all of this rule: it lacks soft cap" in layers["reason"]

@@ -1,0 +1,183 @@
+"""Each outcome of a difference between a model's reference and the layers that vLLM builds."""
+
+import pytest
+
+from tests.support import checkpoints as models
+from tests.support.layers import HEAD_SIZE, HEADS, building
+from vllm_attn_plugin import entry_points, settings
+
+GEMMA2 = models.checkpoint("Gemma2ForCausalLM", "gemma2", head_dim=64, query_pre_attn_scalar=64)
+LLAMA = models.checkpoint("LlamaForCausalLM", "llama")
+
+
+def build(config, index=0, scale=0.125, **options):
+    """One layer, as a model of vLLM's might construct it, and what the plugin made of it."""
+    from vllm.model_executor.layers.attention import Attention
+
+    from vllm_attn_plugin.engine.record import record_of
+
+    name = f"model.layers.{index}.self_attn.attn"
+    with building(config):
+        layer = Attention(HEADS, HEAD_SIZE, scale, prefix=name, cache_config=config.cache_config, **options)
+    return layer, record_of(config).layers[name]
+
+
+def outcomes(built):
+    return {finding.name: finding.outcome.value for finding in built.findings}
+
+
+def test_a_dropped_cap_is_mended_unless_skipped(configure, monkeypatch):
+    layer, built = build(configure(GEMMA2), 1)
+    assert (layer.impl.logits_soft_cap, outcomes(built)) == (50, {"softcap": "mended"})
+    monkeypatch.setenv(settings.SKIP_VARIABLE, " SoftCap, window")
+    layer, built = build(configure(GEMMA2), 1)
+    assert (layer.impl.logits_soft_cap, outcomes(built)) == (None, {"softcap": "warned"})
+    assert built.asked.scores.softcap == 50
+
+
+def test_a_window_on_a_layer_that_has_none_is_taken_off(configure):
+    config = configure(GEMMA2 | {"sliding_window": 8})
+    config.cache_config.sliding_window = 8
+    assert build(config, 1, logits_soft_cap=50)[0].sliding_window is None
+    assert build(config, 0, logits_soft_cap=50)[0].sliding_window == 8
+
+
+def test_a_dropped_clamp_is_mended_unless_skipped(configure, monkeypatch):
+    for skipped in (False, True):
+        monkeypatch.setenv(settings.SKIP_VARIABLE, "span_clamp" * skipped)
+        layer, _ = build(configure(models.GEMMA4), scale=1.0, per_layer_sliding_window=4)
+        assert layer.mm_prefix_clamp_sliding_window is not skipped
+
+
+def test_spans_that_vllm_overlooks_are_turned_on_unless_skipped(configure, monkeypatch):
+    from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+
+    def only_if_told(convertor, *args, **kwargs):
+        return getattr(convertor.hf_config, "is_mm_prefix_lm", False)
+
+    monkeypatch.setattr(ModelArchConfigConvertorBase, "is_mm_prefix_lm", only_if_told)
+    for skipped in (False, True):
+        monkeypatch.setenv(settings.SKIP_VARIABLE, "spans" * skipped)
+        assert configure(models.GEMMA3).model_config.is_mm_prefix_lm is not skipped
+    monkeypatch.delenv(settings.SKIP_VARIABLE)
+    assert not configure(models.GEMMA3 | {"is_mm_prefix_lm": False}).model_config.is_mm_prefix_lm
+
+
+def test_a_difference_without_a_mend_warns_and_stops_only_strict_mode(configure, monkeypatch):
+    layer, built = build(configure(LLAMA), scale=0.3)
+    assert (layer.impl.scale, outcomes(built)) == (0.3, {"scale": "warned"})
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    with pytest.raises(
+        RuntimeError, match=r"a scale of 0\.125, and vLLM builds .* 0\.3.*SKIP=unlike_reference"
+    ):
+        build(configure(LLAMA), scale=0.3)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "unlike-reference")
+    assert outcomes(build(configure(LLAMA), scale=0.3)[1]) == {"scale": "warned"}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "expected"),
+    [
+        (models.MISTRAL | {"sliding_window": 512}, {}, {}),
+        (models.MISTRAL, {"disable_sliding_window": True, "max_model_len": 4}, {}),
+        (GEMMA2 | {"attn_logit_softcapping": None}, {"disable_sliding_window": True}, {}),
+        (LLAMA | {"sliding_window": 8}, {}, {"unread_window": "disputed"}),
+    ],
+    ids=[
+        "a window that hides nothing",
+        "windows turned off",
+        "and interleaved",
+        "a window that is never read",
+    ],
+)
+def test_what_is_no_fault_passes_strict_mode(configure, monkeypatch, checkpoint, options, expected):
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    built = build(configure(checkpoint, **options))[1]
+    assert (built.compared, outcomes(built)) == (True, expected)
+
+
+def test_a_dispute_keeps_vllms_answer(configure):
+    cohere = models.checkpoint("Cohere2ForCausalLM", "cohere2", sliding_window=8, pad_token_id=0)
+    layer, built = build(configure(cohere), per_layer_sliding_window=9)
+    assert (layer.sliding_window, outcomes(built)) == (9, {"cohere_window": "disputed"})
+
+
+def test_overrides_reach_the_reference(configure):
+    built = build(configure(models.MISTRAL, hf_overrides={"sliding_window": 9}), per_layer_sliding_window=4)[
+        1
+    ]
+    assert built.spec.mask.window == 9
+
+
+def test_a_layer_that_shares_keys_is_mended_or_refused(configure):
+    config = configure(models.MISTRAL)
+    build(config, 0)
+    shares = {"kv_sharing_target_layer_name": "model.layers.0.self_attn.attn"}
+    assert build(config, 1, per_layer_sliding_window=3, **shares)[0].sliding_window == 4
+    config = configure(LLAMA | {"is_causal": False}, runner="pooling")
+    with pytest.raises(NotImplementedError, match="SKIP=shared_encoder_keys"):
+        build(config, 1, **shares)
+
+
+def test_an_unreadable_reference_stops_nothing(configure, monkeypatch):
+    from vllm_attn_plugin.engine.record import record_of
+
+    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    config = configure(models.MISTRAL)
+    assert build(config)[0].sliding_window == 4
+    assert not record_of(config).checked
+    assert "ZeroDivisionError" in record_of(config).unchecked_reason
+
+
+def test_a_general_backend_that_a_model_names_gives_way_to_ours(configure):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    layer, _ = build(configure(LLAMA), attn_backend=TritonAttentionBackend, head_size_v=32)
+    assert (layer.attn_backend.get_name(), layer.impl.spec.value_size) == ("PLUGIN_TORCH", 32)
+
+
+DUAL_CHUNKS = models.QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "name", "cure"),
+    [
+        (DUAL_CHUNKS, "dual_chunks", {"max_model_len": 64}),
+        (LLAMA | {"is_causal": False}, "bidirectional_generation", {"runner": "pooling"}),
+    ],
+)
+def test_a_refusal_comes_from_the_config_and_has_a_name(configure, monkeypatch, checkpoint, name, cure):
+    with pytest.raises((ValueError, NotImplementedError), match=f"SKIP={name} lifts"):
+        configure(checkpoint)
+    assert configure(checkpoint, **cure)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, name)
+    assert configure(checkpoint)
+
+
+def test_an_fp8_query_is_refused_as_its_layer_is_built(configure):
+    config = configure(LLAMA, kv_cache_dtype="fp8")
+    with pytest.raises(NotImplementedError, match="SKIP=fp8_query"):
+        build(config, query_pre_quantized=True)
+
+
+def test_drafts_that_the_v1_runner_would_reject_are_refused_at_start_up(configure, monkeypatch):
+    from types import SimpleNamespace
+
+    from vllm.platforms import current_platform
+
+    from vllm_attn_plugin.engine.selection import choose
+    from vllm_attn_plugin.engine.validation import validate
+
+    config = configure(LLAMA)
+    config.speculative_config = SimpleNamespace(num_speculative_tokens=2, use_eagle=lambda: True)
+    monkeypatch.setattr(type(current_platform), "is_rocm", lambda platform: True)
+    monkeypatch.setattr(type(config), "use_v2_model_runner", False, raising=False)
+    with pytest.raises(NotImplementedError, match="SKIP=draft_metadata"):
+        validate(config, choose(config))
+
+
+def test_a_name_that_cannot_be_skipped_lists_those_that_can(monkeypatch):
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "window,start_up")
+    with pytest.raises(ValueError, match=r"names start_up, which .* all, .*dual_chunks, .*whole_images"):
+        entry_points.register()

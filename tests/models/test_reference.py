@@ -1,0 +1,93 @@
+"""Reading a model's attention from its code in transformers."""
+
+import os
+import time
+from collections import Counter
+
+import pytest
+
+from vllm_attn_plugin.models import reference
+from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
+from vllm_attn_plugin.models.spec import Direction, MaskRule
+
+transformers = pytest.importorskip("transformers")
+
+BOTH_WAYS, TWO_LAYERS = Direction.BIDIRECTIONAL, {"num_hidden_layers": 2}
+# The fields of the configuration, and how many layers have each mask.
+MASKS = {
+    "Qwen3ForCausalLM": (
+        TWO_LAYERS | {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+        {MaskRule(): 1, MaskRule(window=16): 1},
+    ),
+    "MistralModel": (TWO_LAYERS | {"is_causal": False, "sliding_window": 16}, {MaskRule(BOTH_WAYS, 17): 2}),
+    "Llama4ForCausalLM": ({"num_hidden_layers": 4}, {MaskRule(chunk=8192): 3, MaskRule(): 1}),
+    "Gemma3ForConditionalGeneration": (
+        {"text_config": {"num_hidden_layers": 6}},
+        {MaskRule(window=4096, spans=True, clamp_spans=True): 5, MaskRule(spans=True): 1},
+    ),
+    "PaliGemmaForConditionalGeneration": ({}, {MaskRule(bidirectional_prompt=True): 18}),
+    "CLIPModel": ({}, {MaskRule(): 12}),  # it cannot run without an image
+    "JambaForCausalLM": ({"num_hidden_layers": 8}, {MaskRule(): 1}),
+}
+
+
+def read(architecture, **fields):
+    config = getattr(transformers, architecture).config_class(**fields)
+    return reference.read_reference(config, architecture, False, 512)
+
+
+@pytest.mark.parametrize("architecture", MASKS)
+def test_masks(architecture):
+    fields, expected = MASKS[architecture]
+    reading = read(architecture, **fields)
+    assert Counter(reading.masks) == expected, reading.problem
+
+
+def test_score_options():
+    assert read("Gemma2Model", **TWO_LAYERS).layers[0].spec.scores.softcap == 50
+    assert read("GptOssForCausalLM", **TWO_LAYERS).layers[0].spec.scores.sinks
+    layer = read("OPTForCausalLM", **TWO_LAYERS).layers[0]
+    assert (layer.spec.scores.scale, layer.input_scale) == (1, 0.125)
+
+
+def test_transformers_is_left_as_it_was():
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
+
+    config = transformers.MistralConfig(**TWO_LAYERS)
+    before = dict(masks), dict(attentions), config.to_dict(), config._attn_implementation
+    assert reference.read_reference(config, "MistralModel", False, 512).layers
+    assert (dict(masks), dict(attentions), config.to_dict(), config._attn_implementation) == before
+
+
+def test_a_model_that_computes_its_own_scores_is_unread():
+    assert "does not use transformers' attention interface" in read("BloomForCausalLM").problem
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (tmp_path / "modeling.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w')\n"
+        "class Own(transformers.MistralModel):\n"
+        "    def __init__(self, config):\n"
+        "        config.sliding_window = 7\n"
+        "        super().__init__(config)\n"
+    )
+    config = transformers.MistralConfig(**TWO_LAYERS, auto_map={"AutoModel": "modeling.Own"})
+    config.name_or_path = str(tmp_path)
+    assert "--trust-remote-code is off" in reference.read_reference(config, "Own", False, 512).problem
+    assert not (tmp_path / "ran").exists()
+    assert reference.read_reference(config, "Own", True, 512).masks == [MaskRule(window=7)] * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        (lambda: time.sleep(60), "did not finish"),
+        (lambda: os._exit(1), "ended its process"),
+        (lambda: 1 / 0, "raised ZeroDivisionError"),
+    ],
+)
+def test_code_that_hangs_dies_or_raises(function, problem):
+    with pytest.raises(IsolatedError, match=problem):
+        run_isolated(function, 0.1 if "finish" in problem else 30)
