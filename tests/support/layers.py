@@ -107,16 +107,22 @@ def common_metadata(query_lens, key_lens, block=BLOCK, **fields):
 
 
 class RealLayer:
-    """One of vLLM's attention layers, with a cache and a metadata builder."""
+    """One of vLLM's attention layers, with a cache and a metadata builder.
 
-    def __init__(self, config, layer_class=None, **options):
+    It is built as given, unless `index` says which of the model's layers it is to be compared with.
+    """
+
+    def __init__(self, config, layer_class=None, index=None, **options):
         from vllm.model_executor.layers.attention import Attention
         from vllm.v1.kv_cache_interface import AttentionSpec
         from vllm.v1.worker.utils import AttentionGroup
 
         self.config, dtype = config, config.model_config.dtype
-        self.name = f"layers.{len(config.compilation_config.static_forward_context)}.attn"
-        with building(config):
+        number = len(config.compilation_config.static_forward_context) if index is None else index
+        self.name = f"layers.{number}.attn"
+        with building(config), pytest.MonkeyPatch.context() as patch:
+            if index is None:
+                patch.setattr("vllm_attn_plugin.engine.audit._counterpart", lambda *args: None)
             self.layer = (layer_class or Attention)(HEADS, HEAD_SIZE, 0.125, prefix=self.name, **options)
             spec = AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS, head_size=HEAD_SIZE, dtype=dtype)
             self.group = AttentionGroup(self.layer.attn_backend, [self.name], spec, 0)

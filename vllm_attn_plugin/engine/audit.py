@@ -34,6 +34,8 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     findings, problems = [], []
     if reference is not None:
         asked = spec = _with_spans(config, unmended, reference)
+        if reference.spec.mask.spans:  # even if the engine was told to keep none
+            asked = replace(asked, mask=replace(asked.mask, spans=True))
         if reference.dispute:
             findings.append(Finding(reference.dispute, Outcome.DISPUTED, DISPUTES[reference.dispute]))
         for difference in differences(spec, reference, config.model_config.max_model_len):

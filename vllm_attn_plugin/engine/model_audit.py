@@ -59,6 +59,7 @@ def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:
         return Finding(name, Outcome.WARNED, f"{text}, as is_mm_prefix_lm=False tells it to")
     # vLLM derives the second from the first whenever it copies the configuration.
     model.hf_config.is_mm_prefix_lm = model.model_arch_config.is_mm_prefix_lm = True
+    vars(model).pop("is_mm_prefix_lm", None)  # a cached property
     return Finding(name, Outcome.MENDED, text)
 
 

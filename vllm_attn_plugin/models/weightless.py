@@ -16,11 +16,17 @@ _KEEP_FACTOR = {
 }
 
 
-class Weightless(TorchDispatchMode):
-    """Floats stay on the meta device. Positions and token types keep their values, since masks need them.
+class ZerosForUnknowns(TorchDispatchMode):
+    """Code that asks for the values of a meta tensor, as an experts' router does, gets zeros."""
 
-    Code that asks for a value that depends on weights, as an experts' router does, gets zeros.
-    """
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        zeros = _zeros_for(operator, args, kwargs)
+        return operator(*args, **kwargs) if zeros is None else zeros
+
+
+class Weightless(TorchDispatchMode):
+    """As `ZerosForUnknowns`, but positions and token types keep their values, since masks need them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,12 +45,8 @@ class Weightless(TorchDispatchMode):
                 return operator(*args, **kwargs)
             result = operator(*args, **kwargs)
             return result if result.is_floating_point() else operator(*args, **kwargs | {"device": CPU})
-        if operator is aten._local_scalar_dense.default:
-            return torch.zeros((), dtype=args[0].dtype).item()
-        if operator is aten._to_copy.default and kwargs.get("device") == CPU:
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
-        if operator is aten.nonzero.default:
-            return torch.zeros(0, args[0].dim(), dtype=torch.long)
+        if (zeros := _zeros_for(operator, args, kwargs)) is not None:
+            return zeros
         if operator._schema.is_mutable and isinstance(args[0], torch.Tensor):
             return _scaled(args[0], operator, args)
         if operator is aten.index.Tensor:  # a real boolean index decides the result's shape
@@ -60,6 +62,19 @@ class Weightless(TorchDispatchMode):
         if isinstance(result, torch.Tensor) and not operator.is_view:
             self._results[call] = result
         return _scaled(result, operator, args)
+
+
+def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """None unless the operator asks for the values of a meta tensor."""
+    if not (args and isinstance(args[0], torch.Tensor) and args[0].is_meta):
+        return None
+    if operator is aten._local_scalar_dense.default:
+        return torch.zeros((), dtype=args[0].dtype, device=CPU).item()
+    if operator is aten._to_copy.default and kwargs.get("device") == CPU:
+        return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=CPU)
+    if operator is aten.nonzero.default:
+        return torch.zeros(0, args[0].dim(), dtype=torch.long, device=CPU)
+    return None
 
 
 def _signature(leaf: Any) -> Any:

@@ -15,6 +15,7 @@ from vllm_attn_plugin.cli.output import one_line
 from vllm_attn_plugin.engine.policy import assuming
 from vllm_attn_plugin.engine.record import EngineRecord, record_of
 from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
+from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
 
 TIME_LIMIT = 120.0  # seconds
@@ -55,7 +56,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), ZerosForUnknowns():
                 initialize_model(config)
         except Exception as error:
             if hasattr(error, "refusal_name"):
