@@ -119,6 +119,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         "workloads", nargs="*", help="names or patterns such as 'short-*' (default: all that fit)"
     )
     bench.add_argument("--list", action="store_true", help="name the workloads")
+    bench.add_argument("--memory", action="store_true", help="instead, check that memory grows linearly")
     add_seconds(bench, "--peer-time-limit", 100, "skip a peer that takes longer to get ready (default: 100)")
 
     for each, default in ((verify, "all that are available"), (bench, "the device's own")):

@@ -179,7 +179,7 @@ def _per_head(name: str, values: Any, query: torch.Tensor) -> torch.Tensor | Non
         _check_numbers(name, given)
     elif not is_capturing(given.device):
         _check_on_device(name, given, None if given.is_inference() else given._version)
-    return given.to(query.device, torch.float32).contiguous()
+    return given.to(query.device, query.dtype if given.dtype == query.dtype else torch.float32).contiguous()
 
 
 def _check_numbers(name: str, values: torch.Tensor) -> None:

@@ -13,6 +13,9 @@ from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import HostBatch, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import Pieces
 
+# The entries that one call's block table may always have, and may have for each row of the batch.
+TABLE_ENTRIES, TABLE_ENTRIES_PER_ROW = 2**16, 32
+
 
 class Call(Protocol):
     """One call of a vendor's operator, with every argument that layers share."""
@@ -67,6 +70,13 @@ def _scatter(result: torch.Tensor, rows: torch.Tensor, out: torch.Tensor) -> Non
 def block_rows(block_table: torch.Tensor, pieces: Pieces) -> torch.Tensor:
     """One table row per piece. Pieces repeat their sequence's row, so no key is copied."""
     return block_table.index_select(0, to_device(pieces.sequence, block_table.device))
+
+
+def parts_of(count: int, rows: int, block_table: torch.Tensor) -> list[slice]:
+    """`count` pieces as a few calls, each of whose tables grows with the batch and not with its square."""
+    entries = max(TABLE_ENTRIES, TABLE_ENTRIES_PER_ROW * rows, 4 * block_table.numel())
+    step = entries // max(block_table.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def with_positive_scale(query: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:

@@ -7,6 +7,7 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels import arguments
+from vllm_attn_plugin.kernels.guarded import lower_guarded
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.route import choose_route, resolve
 from vllm_attn_plugin.kernels.shape import LayerShape
@@ -60,7 +61,7 @@ class EagerPlan:
         if shape not in self.lowerings:
             asked = resolve(self.kernel, shape.device, self.strict)
             route = choose_route(asked, shape, shape.features | self.batch.features, self.strict)
-            self.lowerings[shape] = route.lower(self.batch, shape, self.block_table)
+            self.lowerings[shape] = lower_guarded(route, self.batch, self.block_table)
         return self.lowerings[shape]
 
 

@@ -1,4 +1,4 @@
-"""The cache write, fp8, and the caches that Intel's kernels cannot address."""
+"""The cache write, and fp8."""
 
 import pytest
 import torch
@@ -43,25 +43,10 @@ def test_what_is_written_is_attended_and_padding_is_written_nowhere(calls, layou
     torch.testing.assert_close(out, attention(query[:2], key[:2], value[:2], batch, kernel="torch"))
 
 
-def attend_to_last_block(blocks):
-    memory = torch.empty(blocks * 64 * 8, dtype=torch.float16)  # its pages are never touched
-    cache = memory.view(blocks, 64, 1, 8)
-    cache[-1] = torch.arange(64)[:, None, None]
-    table = torch.tensor([[blocks - 1]], dtype=torch.int32)
-    query = torch.zeros(1, 1, 8, dtype=torch.float16)
-    return attention(query, cache, cache, [Visibility(1, 3)], block_table=table, kernel="xpu", strict=True)
-
-
-def test_a_cache_of_more_than_2_to_the_24_rows_is_refused():
-    assert attend_to_last_block(262_144).unique().tolist() == [1]
-    with pytest.raises(ValueError, match=r"at most 2\*\*24 rows, which is 262144 blocks"):
-        attend_to_last_block(262_145)
-
-
-def test_keys_and_values_in_different_layouts_are_refused():
-    key, value = (
-        LAYOUTS[name](torch.zeros(8192, dtype=torch.float16))[0] for name in ("apart", "head-major")
-    )
-    table = torch.zeros(1, 1, dtype=torch.int32)
-    with pytest.raises(ValueError, match="Make them contiguous"):
-        attention(key[0, :1], key, value, [Visibility(1, 3)], block_table=table, kernel="xpu")
+def test_values_of_another_size_are_not_written_natively(calls):
+    caches = torch.zeros(BLOCKS, BLOCK, HEADS, SIZE + 32, dtype=torch.float16).split(SIZE, -1)
+    rows = [torch.full((1, HEADS, size), size, dtype=torch.float16) for size in (SIZE, 32)]
+    get_kernel("xpu").write_cache(*rows, *caches, torch.tensor([17]), Scoring(1.0))
+    assert [cache.count_nonzero() for cache in caches] == [HEADS * SIZE, HEADS * 32]
+    assert all(cache[1, 1].equal(row[0]) for cache, row in zip(caches, rows, strict=True))
+    assert not calls

@@ -14,6 +14,7 @@ from tests.support.strategies import batches
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
 from vllm_attn_plugin.checks.self_check import SelfCheck
+from vllm_attn_plugin.kernels import piecewise
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.kernels.xpu import operators
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
@@ -75,6 +76,26 @@ def test_spans_need_no_tensor_the_size_of_a_mask_or_of_the_keys():
     assert largest.size == inputs.query.numel()
 
 
+LONG = {
+    "decode rows": ((Visibility(90, 300, causal=False), Visibility(9, 9, causal=False)), 512, 64),
+    "spans": ((with_images(15), Visibility(20, 100)), 128, 16),
+}
+
+
+@pytest.mark.parametrize("from_engine", [False, True])
+@pytest.mark.parametrize("name", LONG)
+def test_many_pieces_take_several_calls_with_small_tables(calls, monkeypatch, name, from_engine):
+    monkeypatch.setattr(piecewise, "TABLE_ENTRIES", 1)
+    monkeypatch.setattr(piecewise, "TABLE_ENTRIES_PER_ROW", 0)
+    rules, head_size, block_size = LONG[name]
+    inputs = Inputs.of(
+        Case("test", rules, head_size=head_size, block_size=block_size), HALF, CPU, FINITE_POISON
+    )
+    out = run_step(device_batch(rules) if from_engine else HostBatch.of(rules), inputs)
+    assert mismatch(out, inputs.reference()) is None
+    assert max(call.sequences for call in calls) == 4 * len(rules)
+
+
 def test_bidirectional_rows_at_head_size_512_are_decode_rows(calls):
     run(CANVAS, head_size=512, heads=8, kv_heads=1)
     run((with_images(2),), head_size=512)
@@ -116,6 +137,7 @@ def cases(draw):
         kv_heads=1,
         block_size=draw(st.sampled_from([16, 32, 64, 128])),
         sinks=draw(st.sampled_from([False, False, True])),
+        value_size=draw(st.sampled_from([None, None, 32])),
     )
     return case, HostBatch.of(rules) if source == "rules" else device_batch(
         rules, None if source == "engine" else source

@@ -7,8 +7,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.kernels.xpu.steps import CPU, HALF, device_batch, run_step
+from tests.support.lowering import lowered, result_of
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.xpu import operators
 
 pytestmark = pytest.mark.only_on("xpu")
@@ -54,7 +56,9 @@ def test_nothing_is_read_from_the_device(head_size, window, flags):
 @pytest.mark.parametrize(
     ("rows", "flags"), [(1, None), (4, None), (4, torch.bool), (20, torch.int32)], ids=str
 )
-def test_a_captured_graph_follows_flags_lengths_tables_and_padding(head_size, window, rows, flags):
+def test_a_captured_graph_follows_flags_lengths_tables_and_padding(
+    monkeypatch, head_size, window, rows, flags
+):
     first = step(head_size, window, *[(rows, rows, True)] * 3)
     # An engine's buffers are larger than the batch that it captures on.
     cache = torch.zeros(8, 64, 1, 2 * head_size, dtype=HALF)
@@ -62,7 +66,9 @@ def test_a_captured_graph_follows_flags_lengths_tables_and_padding(head_size, wi
     buffers = replace(first, key=cache[..., :head_size], value=cache[..., head_size:], block_table=table)
     batch = device_batch(first.case.batch, flags)
     # Like a device's graph, this keeps the operators and their tensors, and none of the Python.
-    graph = make_fx(lambda query: run_step(batch, replace(buffers, query=query)))(first.query)
+    result_of(lowering := lowered(get_kernel("xpu"), batch, buffers), buffers)  # the warm-up
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    graph = make_fx(lambda query: result_of(lowering, replace(buffers, query=query)))(first.query)
 
     for flipped in (False, flags is not None):
         later = step(
@@ -88,7 +94,10 @@ def launches(monkeypatch):
     interface, made = operators._interface(), []
     released = interface.flash_attn_varlen_func
 
-    def flash_attn_varlen_func(*, q, out, cu_seqlens_q, causal, window_size, dynamic_causal, **options):
+    def flash_attn_varlen_func(*, dynamic_causal=None, **options):
+        return released(**options) if dynamic_causal is None else at_once(dynamic_causal, **options)
+
+    def at_once(dynamic_causal, *, q, out, cu_seqlens_q, causal, window_size, **options):
         made.append((causal, window_size, dynamic_causal.dtype))
         # Nothing here can ask for a kernel that only the new release has.
         far = (2**20, 2**20) if window_size == (-1, -1) else window_size
@@ -108,7 +117,27 @@ def launches(monkeypatch):
 def test_one_launch_where_the_wrapper_has_dynamic_causal(launches, flags, window, causal, edges):
     inputs = mixed_step(256, window)
     assert mismatch(run_step(device_batch(inputs.case.batch, flags), inputs), inputs.reference()) is None
-    assert launches == [(causal, edges, torch.int32)]
+    assert launches[1:] == [(causal, edges, torch.int32)]  # after its check
+
+
+@pytest.mark.parametrize("fault", ["ignored", "raises"])
+def test_two_launches_where_dynamic_causal_fails_its_check(calls, caplog, monkeypatch, fault):
+    released = operators.varlen_function()
+
+    def flash_attn_varlen_func(*, dynamic_causal=None, **options):
+        if fault == "raises" and dynamic_causal is not None:
+            raise RuntimeError("unsupported on this card")
+        return released(**options)
+
+    monkeypatch.setattr(operators._interface(), "flash_attn_varlen_func", flash_attn_varlen_func)
+    inputs = mixed_step(256, 5)
+    for _ in range(2):
+        calls.clear()
+        out = run_step(device_batch(inputs.case.batch, torch.bool), inputs)
+        assert mismatch(out, inputs.reference()) is None
+    assert len(calls) == 2
+    (warning,) = caplog.messages
+    assert "dynamic_causal failed its check" in warning
 
 
 def test_a_drafters_keys_may_outrun_the_hosts_lengths():

@@ -1,16 +1,11 @@
-"""The stand-in, and our table of kernels, against the wheel's own binaries and reference."""
+"""The stand-in, against the wheel's own binaries and reference."""
 
 import mmap
 import re
 from importlib import import_module
-from itertools import product
 
 import pytest
 import torch
-
-from tests.kernels.xpu.steps import CPU, HALF
-from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.xpu import inventory, operators
 
 pytestmark = pytest.mark.only_on("xpu")
 
@@ -27,58 +22,48 @@ def find(library, pattern):
 def instances(generation):
     """The template arguments of one library's prefill and decode kernels, from their mangled names."""
     prefill, decode = set(), set()
-    for name in find(f"libattn_kernels_xe_{generation}.so", r"policy_dispatch_implI\d+(\w+?)EEvR"):
+    for name in find(f"libattn_kernels_xe_{generation}.so", r"policy_dispatch_implI\d+(\w+?)EvR"):
         flags = "".join(re.findall("Lb([01])", name))
         if policy := re.match(r"chunk_policy_head(\d+)(_b16)?", name):
             if "1" not in flags[4:]:  # we ask for neither an LSE nor Xe3's last option
                 prefill.add((int(policy[1]), bool(policy[2]), flags[:4]))
         elif "1" not in flags[0] + flags[3:]:  # decode is never causal
             sizes = []
-            for size, repeated in re.findall(r"Li(\d+)|S([67])_", name):  # S6_ repeats the first size
-                sizes.append(int(size) if size else sizes[int(repeated) - 6])
+            for size, repeated in re.findall(r"Li(\d+)|S([3467])_", name):  # S3_ or S6_ is the first
+                sizes.append(int(size) if size else sizes[int(repeated) % 3])
             decode.add((tuple(sizes), flags[1:3]))
     return prefill, decode
 
 
 def test_the_standin_has_the_kernels_that_both_generations_have():
+    from xpu_standin import RELEASE
     from xpu_standin.compiled import DECODE, PREFILL
 
-    (prefill_2, decode_2), (prefill_3, decode_3) = instances(2), instances(3)
-    prefill_3 |= {(80, *rest) for bucket, *rest in prefill_3 if bucket == 96}  # Xe3 rounds 80 up
+    prefill_2, decode_2 = prefill_3, decode_3 = instances(2)
+    if RELEASE != "0.1.14.1":  # which has no library for Xe3
+        prefill_3, decode_3 = instances(3)
+        prefill_3 |= {(80, *rest) for bucket, *rest in prefill_3 if bucket == 96}  # Xe3 rounds 80 up
     listed = {(bucket, b16, flags) for bucket in PREFILL for b16 in BOTH for flags in PREFILL[bucket].split()}
     assert listed == prefill_2 & prefill_3
     assert {(shape, flags) for shape in DECODE for flags in DECODE[shape].split()} == decode_2 & decode_3
 
 
-def test_our_table_agrees_with_the_standin():
-    from xpu_standin.compiled import has_decode, has_prefill
-
-    for size, group, block, sinks in product(range(8, 513, 8), (8, 9), (None, 16, 32, 64, 128), BOTH):
-        layer = LayerShape(CPU, HALF, HALF, group, 1, size, size, block, sinks=sinks)
-        for mask in inventory.Mask:
-            flags = (layer.paged, mask is inventory.Mask.CAUSAL, mask is inventory.Mask.WINDOW, sinks)
-            assert inventory.has_prefill(layer, mask) == has_prefill(size, *flags), (layer, mask)
-        for windowed in BOTH * layer.paged:
-            assert inventory.has_decode(layer, windowed) == has_decode(group, size, block, windowed, sinks), (
-                layer
-            )
-
-
-@pytest.mark.parametrize("module", ["_C", "_vllm_fa2_C"])
+@pytest.mark.parametrize("module", ["_C", "_vllm_fa2_C", "_xpu_C"])
 def test_schemas_are_those_of_the_wheel(module):
     schema = import_module(f"vllm_xpu_kernels.{module}").SCHEMA
-    (real,) = find(f"{module}.abi3.so", schema.split("(")[0] + r"\(Tensor [^\0]+")
+    (real,) = find(f"{module}.abi3.so", schema.split("(")[0] + r"\((?:Tensor|int) [^\0]+")
     assert torch._C.parse_schema(schema) == torch._C.parse_schema(real)
 
 
 def test_the_wrapper_is_that_of_the_tested_wheel():
     from vllm_xpu_kernels import WHEEL, flash_attn_interface
+    from xpu_standin import RELEASE
 
     assert flash_attn_interface.__file__.startswith(str(WHEEL))
-    assert (WHEEL.parent / f"vllm_xpu_kernels-{operators.TESTED_VERSION}.dist-info").is_dir()
+    assert (WHEEL.parent / f"vllm_xpu_kernels-{RELEASE}.dist-info").is_dir()
 
 
-def call(head_size=64, **options):
+def call(head_size=128, **options):
     """A chunk of 20 rows over 100 keys, through the wheel's wrapper."""
     from vllm_xpu_kernels import flash_attn_varlen_func
 
@@ -98,7 +83,7 @@ def call(head_size=64, **options):
         {"causal": True},
         {"causal": True, "window_size": (5, 0)},
         {"window_size": (5, 3)},
-        {"s_aux": torch.tensor([4, -1]).half()},
+        {"s_aux": torch.tensor([4, -1]).half(), "causal": True, "head_size": 64},
     ],
     ids=["full", "causal", "window", "two-sided window", "sinks"],
 )
@@ -115,3 +100,27 @@ def test_the_standin_keeps_the_traps(calls):
         call(dynamic_causal=torch.ones(1))
     call(head_size=512)
     assert calls[-1].kernels == ("not compiled",)
+
+
+def attend(query_lens, key_lens, values):
+    """Zero queries, so each row is the mean of its sequence's values. Unwritten rows are -1."""
+    from vllm_xpu_kernels import flash_attn_varlen_func
+
+    blocks = -(-max(key_lens) // 64)
+    cache = torch.tensor(values).half().repeat_interleave(blocks * 64 * 128).view(-1, 64, 1, 128)
+    query = torch.zeros(sum(query_lens), 1, 128).half()
+    starts, lengths = torch.tensor([0, *query_lens]).cumsum(0).int(), torch.tensor(key_lens).int()
+    tensors = {"seqused_k": lengths, "block_table": torch.arange(len(cache)).int().view(-1, blocks)}
+    out = flash_attn_varlen_func(
+        query, cache, cache, max(query_lens), starts, max(key_lens), out=query - 1, **tensors
+    )
+    return out[:, 0, 0].tolist()
+
+
+def test_the_standin_keeps_the_decode_kernels_traps(calls):
+    assert attend([0, 2], [5, 5], [7, 1]) == [7, 1]  # a sequence with no rows takes the next one's
+    assert attend([1, 1], [0, 5], [7, 1]) == [-1, 1]
+    assert str(attend([1, 1], [0, 1024], [7, 1])) == "[nan, 1.0]"
+    assert [call.splits for call in calls] == [1, 1, 4]
+    assert attend([1], [1984], [1000]) == [1000]
+    assert attend([1], [2048], [1000]) == [torch.inf]  # a split's sum overflows

@@ -7,7 +7,16 @@ from fnmatch import fnmatch
 
 import torch
 
-from vllm_attn_plugin.cli.bench import attention, diffusion, engine, generation, metadata, pieces, plan
+from vllm_attn_plugin.cli.bench import (
+    attention,
+    diffusion,
+    engine,
+    generation,
+    memory,
+    metadata,
+    pieces,
+    plan,
+)
 from vllm_attn_plugin.cli.bench.contest import Workload
 from vllm_attn_plugin.cli.bench.timing import PeerResult, Result, measure
 from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Operands, Rearranged
-from vllm_attn_plugin.kernels.piecewise import PieceCalls, ScratchPages, block_rows, with_positive_scale
+from vllm_attn_plugin.kernels.piecewise import (
+    PieceCalls,
+    ScratchPages,
+    block_rows,
+    parts_of,
+    with_positive_scale,
+)
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import HostBatch, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import FULL, Pieces, to_pieces
@@ -42,16 +48,21 @@ class PagedPieces(Lowering):
         if not (key.is_contiguous() and value.is_contiguous()):
             used, table = table.unique(return_inverse=True)
             key, value = key[used].contiguous(), value[used].contiguous()
-        calls = [(pieces, IpexCall(pieces, block_rows(table, pieces))) for pieces in self.groups]
+        calls = [
+            (pieces[part], IpexCall(pieces[part], table))
+            for pieces in self.groups
+            for part in parts_of(len(pieces), self.batch.num_rows, table)
+        ]
         PieceCalls.of(self.batch, calls, key.device).run(operands._replace(key=key, value=value))
 
 
 class IpexCall(NamedTuple):
     pieces: Pieces
-    table: torch.Tensor
+    block_table: torch.Tensor  # the batch's
 
     def attend(self, operands: Operands) -> torch.Tensor:
-        return (_attend_from_self if self.pieces.band.left == 0 else _attend)(*self, operands)
+        attend = _attend_from_self if self.pieces.band.left == 0 else _attend
+        return attend(self.pieces, block_rows(self.block_table, self.pieces), operands)
 
 
 def _attend(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:

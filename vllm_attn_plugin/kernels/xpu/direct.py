@@ -4,14 +4,16 @@ Nothing is copied to the device or read from it, and whatever depends on those t
 in the run rather than in the plan. So a captured graph follows them as they change in place.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
+from vllm_attn_plugin.kernels.piecewise import parts_of
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.transfer import is_capturing
 from vllm_attn_plugin.kernels.xpu import operators
 from vllm_attn_plugin.kernels.xpu.dispatch import needs_single_rows, steer
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
@@ -48,19 +50,17 @@ class DirectCalls(Lowering):
     query_starts: torch.Tensor
     key_lens: torch.Tensor
     block_table: torch.Tensor
-    most_keys: int
-    may_replay: bool
+    most_keys: int  # of this step. Intel's decode kernel splits the keys by it
+    is_uniform: bool  # no other batch is ever captured
 
     @classmethod
-    def of(cls, batch: DeviceBatch, layer: LayerShape, block_table: torch.Tensor) -> "DirectCalls":
-        assert layer.block_size is not None
+    def of(
+        cls, batch: DeviceBatch, layer: LayerShape, block_table: torch.Tensor, one_launch: bool
+    ) -> "DirectCalls":
+        """With `one_launch`, flags on the device go to Intel's `dynamic_causal`."""
         count = np.count_nonzero(batch.query_lens)  # padding follows the real sequences
         query_lens = batch.query_lens[:count]
-        # Only a uniform batch is ever captured, and its replays may be longer, or end in padding.
-        may_replay = bool((query_lens == query_lens[0]).all())
-        most_keys = block_table.shape[1] * layer.block_size
-        if not may_replay:  # a drafter's keys can outrun the bounds
-            most_keys = min(most_keys, max(int(batch.key_bounds.max()), batch.most_keys))
+        most_keys = max(int(batch.key_bounds.max()), batch.most_keys)  # a drafter's can outrun the bounds
 
         def launch(band: Band) -> Launch:
             single_rows = needs_single_rows(layer, band)
@@ -74,15 +74,25 @@ class DirectCalls(Lowering):
             launches = [launch(causal if batch.causal else both_ways)]
         elif query_lens.max() == 1:  # the last token sees the same keys under either flag
             launches = [launch(causal)]
-        elif operators.takes("dynamic_causal"):
+        elif one_launch:
             options = steer(layer, causal if reach is None else both_ways, query_lens, prefill_only=True)
             launches, flags = [Launch(options)], batch.causal[:count]
         else:
             launches, flags = [launch(causal), launch(both_ways)], batch.causal[:count]
         tensors = (batch.query_starts[: count + 1], batch.key_lens[:count], block_table[:count])
-        return cls(tuple(launches), flags, *tensors, most_keys, may_replay)
+        return cls(tuple(launches), flags, *tensors, most_keys, bool((query_lens == query_lens[0]).all()))
 
     def run(self, operands: Operands) -> None:
+        # An engine may capture the very step that it warmed up on, so only the run can tell.
+        if not (self.is_uniform and is_capturing(operands.query.device)):
+            self._run(operands)
+            return
+        # The replays may be longer, or end in padding.
+        replace(self, most_keys=self.block_table.shape[1] * operands.key.shape[1])._run(operands)
+        padding = (self.key_lens == 0)[:, None, None, None]
+        operands.out.unflatten(0, (len(padding), -1)).masked_fill_(padding, 0)
+
+    def _run(self, operands: Operands) -> None:
         out, first = operands.out, self.launches[0]
         if self.flags is None:
             result = self._attend(first, self.key_lens, operands)
@@ -92,27 +102,36 @@ class DirectCalls(Lowering):
             result = self._both_ways(self.flags != 0, operands)
         if result is not out:
             out.copy_(result)
-        if self.may_replay:
-            padding = (self.key_lens == 0)[:, None, None, None]
-            out.unflatten(0, (len(padding), -1)).masked_fill_(padding, 0)
 
     def _attend(
         self, launch: Launch, key_lens: torch.Tensor, operands: Operands, **more: Any
     ) -> torch.Tensor:
-        starts, table, query = self.query_starts, self.block_table, operands.query
+        options = launch.options | more | {"max_seqlen_k": self.most_keys}
         if launch.single_rows:
-            sequence, most_blocks = self._sequence_of_rows(query), -(-self.most_keys // operands.key.shape[1])
-            starts = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device)
-            key_lens, table = (each.index_select(0, sequence) for each in (key_lens, table[:, :most_blocks]))
+            return self._row_by_row(options, key_lens, operands)
+        table = self.block_table.contiguous()
         return operators.attend(
-            operands,
-            cu_seqlens_q=starts,
-            seqused_k=key_lens,
-            block_table=table.contiguous(),
-            max_seqlen_k=self.most_keys,
-            **launch.options,
-            **more,
+            operands, cu_seqlens_q=self.query_starts, seqused_k=key_lens, block_table=table, **options
         )
+
+    def _row_by_row(
+        self, options: dict[str, Any], key_lens: torch.Tensor, operands: Operands
+    ) -> torch.Tensor:
+        query, out = operands.query, operands.out
+        table = self.block_table[:, : -(-self.most_keys // operands.key.shape[1])]
+        sequence_of_rows = self._sequence_of_rows(query)
+        for rows in parts_of(len(query), len(query), table):
+            sequence, target = sequence_of_rows[rows], out[rows]
+            result = operators.attend(
+                operands._replace(query=query[rows], out=target),
+                cu_seqlens_q=torch.arange(len(sequence) + 1, dtype=torch.int32, device=query.device),
+                seqused_k=key_lens.index_select(0, sequence),
+                block_table=table.index_select(0, sequence),
+                **options,
+            )
+            if result is not target:
+                target.copy_(result)
+        return out
 
     def _both_ways(self, is_causal: torch.Tensor, operands: Operands) -> torch.Tensor:
         """Each launch gives the other's sequences one key, which costs little, and their rows are dropped."""

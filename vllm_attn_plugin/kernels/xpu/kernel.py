@@ -7,7 +7,7 @@ import torch
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.lowering import Lowering
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring, dtype_name
-from vllm_attn_plugin.kernels.xpu import inventory, operators
+from vllm_attn_plugin.kernels.xpu import inventory, operators, tensors
 from vllm_attn_plugin.kernels.xpu.lowering import lower, missing_kernel
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
@@ -23,7 +23,6 @@ class XpuKernel(Kernel):
         **NOT_PIECES,
         Feature.SOFTCAP: "Intel's operator accepts the argument and ignores it",
         Feature.ALIBI: "Intel's operator accepts the slopes and ignores them",
-        Feature.VALUE_SIZE: "Intel compiles each kernel for one head size",
     }
     replays_in_graphs = True
 
@@ -38,10 +37,18 @@ class XpuKernel(Kernel):
         step, most = 16 // layer.kv_dtype.itemsize, inventory.MAX_HEAD_SIZE
         if layer.head_size % step or layer.head_size > most:
             return f"it takes head sizes in steps of {step} up to {most}, not {layer.head_size}"
+        if layer.value_size % step or layer.value_size > layer.head_size:
+            return f"it takes values in steps of {step} up to the keys' head size, not {layer.value_size}"
         # Xe2 takes any multiple of 16, but Xe3's prefill does not.
         if layer.block_size and layer.block_size not in (16, 32) and layer.block_size % 64:
             return f"it takes block sizes of 16, 32 or a multiple of 64, not {layer.block_size}"
         return missing_kernel(layer, features)
+
+    def tensor_refusal(
+        self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
+    ) -> str | None:
+        refusal = tensors.cache_refusal(key, value) if key.dim() == 4 else None
+        return refusal or (None if sinks is None else tensors.sinks_refusal(sinks, dtype))
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         return lower(batch, layer, block_table)

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands, Rearranged
-from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows
+from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows, parts_of
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.kernels.xpu.direct import DirectCalls, is_plain
 from vllm_attn_plugin.kernels.xpu.dispatch import mask_of, needs_single_rows, steer
 from vllm_attn_plugin.kernels.xpu.inventory import Mask, has_decode, has_prefill, prefill_for
-from vllm_attn_plugin.kernels.xpu.operators import VarlenCall
+from vllm_attn_plugin.kernels.xpu.one_launch import can_launch_once
+from vllm_attn_plugin.kernels.xpu.operators import GatheringCall, VarlenCall
 from vllm_attn_plugin.visibility.batch import HostBatch, starts_of
 from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature, Features
@@ -48,7 +49,9 @@ def missing_kernel(layer: LayerShape, features: Features) -> str | None:
 def lower(batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
     if isinstance(batch, DeviceBatch):
         if block_table is not None and is_plain(batch):
-            return DirectCalls.of(batch, layer, block_table)
+            has_flags = isinstance(batch.causal, torch.Tensor)
+            one_launch = has_flags and can_launch_once(layer, windowed=batch.window is not None)
+            return DirectCalls.of(batch, layer, block_table, one_launch)
         if isinstance(batch.causal, torch.Tensor):
             causal, both_ways = (
                 lower(replace(batch, causal=flag), layer, block_table) for flag in (True, False)
@@ -75,13 +78,21 @@ def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_tabl
     for pieces in groups:
         if needs_single_rows(layer, pieces.band):
             pieces = _single_rows(pieces)
-        options = {
-            "cu_seqlens_q": to_device(starts_of(pieces.query_lens), layer.device),
-            "seqused_k": to_device(pieces.key_lens, layer.device),
-            "block_table": block_rows(block_table, pieces),
-            "max_seqlen_k": int(pieces.key_lens.max()),
-        }
-        calls.append((pieces, VarlenCall(options | steer(layer, pieces.band, pieces.query_lens))))
+        parts = [pieces[part] for part in parts_of(len(pieces), batch.num_rows, block_table)]
+        for part in parts:
+            options = steer(layer, part.band, part.query_lens) | {
+                "cu_seqlens_q": to_device(starts_of(part.query_lens), layer.device),
+                "seqused_k": to_device(part.key_lens, layer.device),
+                "max_seqlen_k": int(part.key_lens.max()),
+            }
+            if len(pieces) > len(batch) and options["max_seqlen_q"] > 1:
+                options["max_seqlen_q"] += 1  # or Intel's wrapper copies short pieces' tables for each row
+            if len(parts) == 1:  # all layers can share a table that is small enough to keep
+                calls.append((part, VarlenCall(options | {"block_table": block_rows(block_table, part)})))
+            else:
+                calls.append(
+                    (part, GatheringCall(options, block_table, to_device(part.sequence, layer.device)))
+                )
     return PieceCalls.of(batch, calls, layer.device)
 
 

@@ -1,4 +1,4 @@
-"""The only code that touches vllm-xpu-kernels."""
+"""The calls into vllm-xpu-kernels."""
 
 import inspect
 from collections.abc import Callable
@@ -13,12 +13,10 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.shape import Scoring
+from vllm_attn_plugin.kernels.xpu.tensors import cache_refusal, loadable, widened
+from vllm_attn_plugin.kernels.xpu.wheel import TESTED_VERSION
 
-TESTED_VERSION = "0.1.16.2"
 FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
-# Xe's 2D block loads keep the height of a surface in 24 bits. Intel's source splits taller ones on Xe2,
-# but we could not confirm that for Xe3, and a wrapped address is a wrong answer that no check would see.
-MAX_CACHE_ROWS = 2**24
 
 _OPERATORS = ("_vllm_fa2_C::varlen_fwd", "_C_cache_ops::reshape_and_cache_flash")
 # Arguments that early releases lack.
@@ -31,7 +29,8 @@ def _interface() -> ModuleType:
     interface = import_module("vllm_xpu_kernels.flash_attn_interface")
     if not interface.FA2_AVAILABLE:  # it hides the failure to load its own library
         raise ImportError(interface.FA2_UNAVAILABLE_REASON)
-    import_module("vllm_xpu_kernels._C")
+    for library in ("_C", "_xpu_C"):
+        import_module(f"vllm_xpu_kernels.{library}")
     return interface
 
 
@@ -42,7 +41,7 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
 
 @cache
 def _without_python_loop(wrapper: Any) -> Callable[..., Any]:
-    """A copy of Intel's wrapper that raises instead. Another build may lack a kernel that we count on."""
+    """A copy of Intel's wrapper that raises instead. A build may hide which kernels it has."""
     if _PYTHON_LOOP not in (names := getattr(wrapper, "__globals__", {})):
         return wrapper
     copy = FunctionType(
@@ -63,9 +62,13 @@ def _refuse_loop(*arguments: Any, **options: Any) -> NoReturn:
     )
 
 
+def varlen_function() -> Callable[..., Any]:
+    return _interface().flash_attn_varlen_func
+
+
 def takes(argument: str) -> bool:
     """Whether the installed `flash_attn_varlen_func` has this argument."""
-    return argument in _parameters(_interface().flash_attn_varlen_func)
+    return argument in _parameters(varlen_function())
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -87,25 +90,6 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def check_addressable(key: torch.Tensor, value: torch.Tensor) -> None:
-    """The kernels address both caches as rows one token apart, gaps between their blocks included."""
-    rows_per_block = key.stride(0) // max(key.stride(1), 1)
-    if not all(0 < cache.stride(0) == rows_per_block * cache.stride(1) for cache in (key, value)):
-        raise ValueError(
-            "The xpu kernel needs the blocks of keys and of values the same whole number of tokens apart, "
-            f"but their strides are {key.stride()} and {value.stride()}. Make them contiguous, "
-            f"or set {settings.BACKEND_VARIABLE}=triton."
-        )
-    if len(key) * rows_per_block > MAX_CACHE_ROWS:
-        most = MAX_CACHE_ROWS // rows_per_block
-        raise ValueError(
-            f"The key cache has {len(key)} blocks, {rows_per_block} rows apart, but the xpu kernel "
-            f"addresses at most 2**24 rows, which is {most} blocks. Shrink the cache (in vLLM, with "
-            "--num-gpu-blocks-override or --kv-cache-memory-bytes), "
-            f"or set {settings.BACKEND_VARIABLE}=triton."
-        )
-
-
 class VarlenCall(NamedTuple):
     options: dict[str, Any]
 
@@ -113,27 +97,47 @@ class VarlenCall(NamedTuple):
         return attend(operands, **self.options)
 
 
+class GatheringCall(NamedTuple):
+    """A call whose block table lives only as long as it runs."""
+
+    options: dict[str, Any]
+    block_table: torch.Tensor  # the batch's
+    sequence: torch.Tensor  # of each piece
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        return attend(operands, block_table=self.block_table.index_select(0, self.sequence), **self.options)
+
+
 def attend(operands: Operands, **options: Any) -> torch.Tensor:
     """One `flash_attn_varlen_func` call. Returns `operands.out` if it could write there."""
     query, key, value, out, scoring = operands
-    if key.dim() == 4:
-        check_addressable(key, value)
+    if key.dim() == 3:
+        key, value = loadable(key), loadable(value)
+    elif refusal := cache_refusal(key, value):  # routes avoid this, and a wrong answer would be silent
+        raise ValueError(f"The xpu kernel cannot run: {refusal}. Set {settings.BACKEND_VARIABLE}=triton.")
     if key.dtype in FP8_FORMATS:
         options["k_descale"], options["v_descale"] = _scales(scoring, query.device)
     query, scale = with_positive_scale(query, scoring.scale)
-    if not out.is_contiguous():  # the decode kernel ignores its output's strides
-        out = query.new_empty(query.shape)
+    value_size = value.shape[-1]
+    # Only the decode kernel reads the values' own head size.
+    if value_size < key.shape[-1] and (key.dim() == 3 or options["max_seqlen_q"] > 1):
+        value = widened(value, key)
+    # The decode kernel ignores its output's strides.
+    if out.shape[-1] != value.shape[-1] or not out.is_contiguous() or out.data_ptr() % 16:
+        out = query.new_empty(*query.shape[:2], value.shape[-1])
     sinks = None if scoring.sinks is None else scoring.sinks.to(query.dtype)
-    _without_python_loop(_interface().flash_attn_varlen_func)(
-        q=query, k=key, v=value, out=out, softmax_scale=scale, s_aux=sinks, **options
+    _without_python_loop(varlen_function())(
+        q=loadable(query), k=key, v=value, out=out, softmax_scale=scale, s_aux=sinks, **options
     )
-    return out
+    return out if out.shape[-1] == value_size else out[..., -value_size:]
 
 
 def can_write(key: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor) -> bool:
     """The native write knows two layouts: each token's heads end to end, or each key beside its value."""
     head_size = key.shape[-1]
     if key_cache.dtype not in (key.dtype, *FP8_FORMATS) or key_cache.stride() != value_cache.stride():
+        return False
+    if key_cache.shape != value_cache.shape:
         return False
     if key_cache.stride()[2:] == (head_size, 1):
         return True

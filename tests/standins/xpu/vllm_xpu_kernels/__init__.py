@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-WHEEL = Path(__file__).resolve().parents[4] / ".vendor" / "vllm-xpu-kernels" / "vllm_xpu_kernels"
+from xpu_standin import NEWEST, RELEASE
+
+_FOLDER = "vllm-xpu-kernels" if RELEASE == NEWEST else f"vllm-xpu-kernels-{RELEASE}"
+WHEEL = Path(__file__).resolve().parents[4] / ".vendor" / _FOLDER / "vllm_xpu_kernels"
 if not WHEEL.is_dir():
     raise ImportError(f"The XPU stand-in needs the real wheel in {WHEEL}. Run `make setup`.")
 # This folder comes first, so its modules hide the wheel's shared libraries.

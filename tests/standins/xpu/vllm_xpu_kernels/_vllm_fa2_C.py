@@ -1,7 +1,7 @@
 """The attention operator, with the wheel's schema, for CPU tensors."""
 
 import torch
-from xpu_standin.attention import varlen_fwd
+from xpu_standin import RELEASE, attention
 
 SCHEMA = (
     "varlen_fwd(Tensor q, Tensor k, Tensor v, Tensor!? out, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
@@ -11,6 +11,14 @@ SCHEMA = (
     "int window_size_right, float softcap, bool return_softmax, Generator? gen, int? num_splits, "
     "bool mix_batch, Tensor? splits_per_seq, Tensor? work_list) -> Tensor[]"
 )
+_HAS_Q_SCALE = RELEASE != "0.1.14.1"
+if not _HAS_Q_SCALE:
+    SCHEMA = SCHEMA.replace("Tensor? q_scale, ", "")
+
+
+def varlen_fwd(*arguments):
+    return attention.varlen_fwd(*arguments[:13], *[None] * (not _HAS_Q_SCALE), *arguments[13:])
+
 
 _library = torch.library.Library("_vllm_fa2_C", "FRAGMENT")
 _name = _library.define(SCHEMA)

@@ -1,10 +1,13 @@
-"""A stand-in for the native operators of vllm-xpu-kernels 0.1.16.2, on CPU tensors.
+"""A stand-in for the native operators of vllm-xpu-kernels, on CPU tensors.
 
 With `tests/standins/xpu` on `PYTHONPATH`, `import vllm_xpu_kernels` gives the real wheel's Python
 wrapper, from `.vendor/`, over these operators. They follow Intel's contract and share no code with
 the plugin. They refuse what the native ones refuse, and keep their traps: soft cap and ALiBi are
-ignored, rows that see no key are NaN, some strides are assumed, and addresses wrap at 2**24 rows.
-A kernel that Intel did not compile raises "not compiled", which starts the wrapper's Python loop.
+ignored, rows that see no key are NaN, some strides are assumed or rounded, and split sums are kept in
+half precision. A kernel that Intel did not compile raises "not compiled", which starts the wrapper's
+Python loop.
+
+`XPU_STANDIN_RELEASE` picks one of the older wheels in `compiled.py`. `attention.GENERATION` picks the card.
 
 `CALLS` lists the latest native calls, oldest first. Clear it, run something, and read it.
 
@@ -23,8 +26,12 @@ Each behaviour is one function, looked up on every call, so a test can break it 
     monkeypatch.setattr(cache, "place", lambda slots, size: (slots // size, (slots + 1) % size))
 """
 
+import os
 from collections import deque
 from typing import NamedTuple
+
+NEWEST = "0.1.16.2"
+RELEASE = os.environ.get("XPU_STANDIN_RELEASE", NEWEST)
 
 
 class Call(NamedTuple):
@@ -34,6 +41,7 @@ class Call(NamedTuple):
     sequences: int = 0
     paged: bool = True
     key_address: int = 0  # shows whether the keys were copied
+    splits: int = 1  # of a decode's keys. More than one adds a launch, which reduces them
 
 
 CALLS: deque[Call] = deque(maxlen=10_000)

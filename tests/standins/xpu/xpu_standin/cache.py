@@ -25,6 +25,7 @@ def reshape_and_cache_flash(
 ):
     require(kv_cache_dtype in ("auto", *FORMATS), f"Unsupported data type of kv cache: {kv_cache_dtype}")
     require(slot_mapping.dtype == torch.int64, "expected scalar type Long")
+    require(value.shape[2] == key.shape[2], "The write takes the values' head size from the keys")
     head_size = written = key.shape[2]
     if key_cache.stride(2) != head_size:
         beside = key_cache.data_ptr() + head_size * key_cache.element_size()

@@ -1,6 +1,7 @@
 """The template instances in the wheel's libraries. A test compares these with its symbols."""
 
-PREFILL_BUCKETS = (64, 80, 96, 128, 192, 256, 512)
+from xpu_standin import RELEASE
+
 DECODE_BUCKETS = (64, 96, 128, 192, 256, 512, 576)
 
 _EVERY_PAGED = "1000 1001 1010 1011 1100 1101 1110 1111"
@@ -38,14 +39,49 @@ DECODE = {
     (16, 256, 64): "00",
 }
 
+# What the wheels that vLLM 0.30 and 0.31 pin have instead.
+_OLDER_PREFILL = {
+    "0.1.14.1": {
+        64: "0000 0010 0100 1000 1011 1100 1101",
+        80: "",
+        128: "0000 0100 1000 1010 1100",
+        256: "1010 1100",
+    },
+    "0.1.15.4": {80: ""},
+}
+_OLDER_DECODE = {
+    "0.1.14.1": {
+        (8, 64, 64): "00 01 11",
+        (8, 96, 64): "00",
+        (8, 128, 16): "10",
+        (8, 128, 32): "",
+        (8, 128, 64): "00 10",
+        (8, 192, 16): "00",
+        (8, 192, 32): "00",
+        (8, 256, 16): "00 10",
+        (8, 256, 32): "",
+        (8, 512, 32): "",
+        (8, 576, 64): "",
+        (16, 128, 16): "10",
+        (16, 256, 64): "",
+    },
+    "0.1.15.4": {(8, 64, 64): "00 01 11", (8, 96, 64): "10", (8, 192, 64): "", (16, 256, 64): ""},
+}
+PREFILL |= _OLDER_PREFILL.get(RELEASE, {})
+DECODE |= _OLDER_DECODE.get(RELEASE, {})
+PREFILL_BUCKETS = tuple(bucket for bucket in PREFILL if PREFILL[bucket])
+
+
+def decode_tile(block_size):
+    return 64 if block_size % 64 == 0 else 32 if block_size == 32 else 16
+
 
 def has_prefill(head_size, *flags):
     return _digits(flags) in PREFILL[_bucket(head_size, PREFILL_BUCKETS)].split()
 
 
 def has_decode(group, head_size, block_size, *flags):
-    tile = 64 if block_size % 64 == 0 else 32 if block_size == 32 else 16
-    shape = (8 if group <= 8 else 16, _bucket(head_size, DECODE_BUCKETS), tile)
+    shape = (8 if group <= 8 else 16, _bucket(head_size, DECODE_BUCKETS), decode_tile(block_size))
     return _digits(flags) in DECODE.get(shape, "").split()
 
 

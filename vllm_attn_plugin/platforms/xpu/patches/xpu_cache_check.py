@@ -1,4 +1,4 @@
-"""A cache that the xpu kernel cannot address is refused as vLLM binds it."""
+"""A cache that Intel's kernels would misread is found as vLLM binds it."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -6,16 +6,34 @@ from typing import Any
 
 import torch
 
-from vllm_attn_plugin.kernels.xpu.operators import check_addressable
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.refusals import refusal, refuse
+from vllm_attn_plugin.kernels.guarded import ChecksTensors, around
+from vllm_attn_plugin.kernels.xpu.tensors import padding_refusal
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
 
 def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor) -> None:
-    route = getattr(getattr(layer, "impl", None), "route", None)
-    if route is not None and route.kernel.name == "xpu":
-        check_addressable(*layer.impl.split_cache(kv_cache))
+    impl: Any = getattr(layer, "impl", None)
+    route = getattr(impl, "route", None)
+    # A step that needs less than the whole route may still run on the kernel that was asked for.
+    if route is not None and isinstance(route.asked, ChecksTensors):
+        key, value = impl.split_cache(kv_cache)
+        if cause := route.asked.tensor_refusal(key, value, impl.sinks, impl.spec.dtype):
+            impl.route = around(route, cause)
+    elif _is_stock_flash(layer) and (cause := padding_refusal(kv_cache.transpose(1, 2))):
+        problem = (
+            f"vLLM's flash backend would read the wrong keys: {cause}. vLLM pads pages so beside layers, or "
+            f"a drafter, of another width. Set {settings.BACKEND_VARIABLE}=triton."
+        )
+        refuse([refusal("xpu_padded_pages", ValueError(problem))])
     bind(layer, kv_cache)
+
+
+def _is_stock_flash(layer: Any) -> bool:
+    backend = getattr(layer, "attn_backend", None)
+    return backend is not None and backend.get_name() in ("FLASH_ATTN", "TRITON_FLASH_ATTN")
 
 
 def _edit(module: ModuleType) -> None:
@@ -24,9 +42,11 @@ def _edit(module: ModuleType) -> None:
 
 PATCH = Patch(
     "xpu_cache_check",
-    purpose="A cache that the `xpu` kernel cannot address is found before serving",
-    reason="An eager engine has no warm-up, and would learn of it from its first request",
-    scope="Layers on the `xpu` kernel",
+    purpose="A cache or sinks that Intel's kernels would misread are found before serving. A layer on `xpu` "
+    "moves to `triton`, and one on vLLM's flash backend is refused",
+    reason="vLLM pads some pages to a stride that Intel's kernels round down. `xpu` would fail on the first "
+    "request, and flash would read other keys",
+    scope="XPU",
     exit="Once vLLM shows a backend its cache before serving",
     edits={"vllm.model_executor.layers.attention_layer_base": _edit},
 )
