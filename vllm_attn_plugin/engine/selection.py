@@ -33,7 +33,7 @@ def treat(config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatme
     """For one layer."""
     policy = current_policy()
     auto = policy.treat(config, spec, drafter)
-    if (choice := _overruling(config, _selected_for(config, spec))) is None:
+    if (choice := _overruling(config, selected_for(config, spec))) is None:
         return auto
     if choice.kernel is not None:
         return Treatment(*choice, auto.stock_faults, lost=policy.lost_with(config, choice.kernel))
@@ -47,7 +47,7 @@ def runs_our_spans(config: VllmConfig, spec: LayerSpec) -> bool:
     return spec.mask.spans and bool(treatment.kernel or treatment.corrections)
 
 
-def _selected_for(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum | None:
+def selected_for(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum | None:
     if not (by_kind := getattr(config.attention_config, "backend_per_kind", None)):
         return None
     from vllm.v1.attention.selector import get_attn_spec_kind

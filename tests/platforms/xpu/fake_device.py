@@ -1,9 +1,11 @@
 """A pytest plugin that makes torch report one XPU, before vLLM looks. No tensor can live on it."""
 
 import os
+import re
 from types import SimpleNamespace
 
 import torch
+from vllm_xpu_kernels import WHEEL
 
 from tests.support.layers import configure, plugin  # noqa: F401
 
@@ -14,3 +16,10 @@ torch.xpu.get_device_properties = lambda device=None: SimpleNamespace(
     total_memory=2**34, max_compute_units=160
 )
 os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # vLLM 0.30 picks that runner only if Triton finds a driver
+
+# vLLM's compiler passes name these operators as they are imported. None of them runs here.
+_library = torch.library.Library("_C", "FRAGMENT")
+for _schema in set(
+    re.findall(rb"\0(\w+\(Tensor[^\0]*\) -> \(\))(?=\0)", (WHEEL / "_C.abi3.so").read_bytes())
+):
+    _library.define(_schema.decode())

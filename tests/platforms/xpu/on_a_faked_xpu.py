@@ -2,23 +2,30 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.platforms import current_platform
 from vllm.platforms.xpu import XPUPlatform
 from vllm.v1.attention.selector import get_attn_backend
-from xpu_standin import CALLS
+from xpu_standin import CALLS, NEWEST, RELEASE
 
 from tests.support import checkpoints as models
-from tests.support.layers import RealLayer, building, common_metadata, keys
+from tests.support.layers import BLOCK, RealLayer, building, common_metadata, keys
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine.selection import choose
+from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.selection import choose, treat
 from vllm_attn_plugin.entry_points import detect_platform
 from vllm_attn_plugin.kernels.route import FallbackError
+from vllm_attn_plugin.platforms.xpu import stock
 
 GEMMA2 = models.checkpoint("Gemma2ForCausalLM", "gemma2", head_dim=64, attn_logit_softcapping=50.0)
 BLOOM = models.checkpoint("BloomForCausalLM", "bloom", n_layer=2, n_head=2)
 BERT = models.checkpoint("BertModel", "bert")
 MLA = models.checkpoint("DeepseekV2ForCausalLM", "deepseek_v2", kv_lora_rank=512, qk_rope_head_dim=64)
 FP32 = {"dtype": "float32"}
+_WIDE_HEADS = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
+_ONE_GLOBAL_HEAD = {"num_global_key_value_heads": 1, "attention_k_eq_v": True}
+BIG_GEMMA4 = models.GEMMA4 | {"text_config": models.GEMMA4["text_config"] | _WIDE_HEADS | _ONE_GLOBAL_HEAD}
 
 
 def backend_of(config, head_size=64, **layer):
@@ -39,39 +46,160 @@ def test_off_leaves_the_stock_platform(monkeypatch):
     assert detect_platform() is None
 
 
+GEMMA3_WIDE = models.GEMMA3 | {"mm_tokens_per_image": 16}
+LOOPING = models.QWEN2 | {"head_dim": 192, "num_attention_heads": 32}  # no decode kernel in any release
+TURBOQUANT = {"kv_cache_dtype": "turboquant_k8v4"}
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+GRAPHS = {"enforce_eager": False}
+
+
+def treatments(config):
+    return [treat(config, kind.spec) for kind in layer_kinds(config)]
+
+
+def needs_newest_wheel():
+    if RELEASE != NEWEST:
+        pytest.skip("this release lacks the kernels that the expected choice relies on")
+
+
 @pytest.mark.parametrize(
     ("checkpoint", "options", "backend", "reason"),
     [
-        (models.GEMMA3, {}, "PLUGIN_XPU", "ignores image spans"),
-        (models.GEMMA4, {}, "PLUGIN_XPU", "ignores image spans"),
-        (models.DIFFUSION_GEMMA, {}, "PLUGIN_XPU", "causal and bidirectional sequences"),
+        (models.GEMMA3, {}, "PLUGIN_XPU", "Triton backend leaves Intel's fused kernel"),
+        (models.GEMMA4, {}, "PLUGIN_XPU", "leaves Intel's fused kernel"),
+        (models.DIFFUSION_GEMMA, {"language_model_only": True}, "PLUGIN_XPU", "causal and bidirectional"),
         (models.MODERNBERT, {}, "PLUGIN_XPU", "Python loop at head size 64"),
-        (models.QWEN2 | {"head_dim": 256}, {"block_size": 16}, "PLUGIN_XPU", "Python loop at head size 256"),
+        (LOOPING, {}, "PLUGIN_XPU", "Python loop at head size 192"),
         (GEMMA2, {}, "PLUGIN_TRITON", "ignores soft cap"),
         (BLOOM, {}, "PLUGIN_TRITON", "ignores ALiBi"),
-        (models.UNLIMITED_OCR, {}, "PLUGIN_TRITON", "prefix beside the window"),
         (models.QWEN2 | {"head_dim": 100}, {}, "PLUGIN_TRITON", "cannot run head size 100"),
-        (models.GEMMA3 | {"mm_tokens_per_image": 16}, FP32, "PLUGIN_TRITON", "longer than the window"),
+        (GEMMA3_WIDE, FP32, "PLUGIN_TRITON", "longer than the window"),
         (models.QWEN2, {}, "FLASH_ATTN", "as well as"),
         (models.MISTRAL, {"kv_cache_dtype": "fp8"}, "FLASH_ATTN", "as well as"),
         (models.GPT_OSS, {}, "FLASH_ATTN", "as well as"),
         (BERT, {}, "FLASH_ATTN", "as well as"),
         (models.GEMMA3, {"language_model_only": True}, "FLASH_ATTN", "as well as"),
         (GEMMA2, FP32, "TRITON_ATTN", "as well as"),
-        (GEMMA2, {"kv_cache_dtype": "turboquant_k8v4"}, "TURBOQUANT", "turboquant_k8v4 cache"),
+        (models.QWEN2, TURBOQUANT, "TURBOQUANT", "turboquant_k8v4 cache"),
         (models.GEMMA3, {"attention_backend": "TRITON_ATTN"}, "TRITON_ATTN", "asks for it"),
     ],
     ids=lambda value: value.get("model_type", "") if isinstance(value, dict) else value,
 )
 def test_what_auto_takes_and_leaves(configure, checkpoint, options, backend, reason):
+    needs_newest_wheel()
     config = configure(checkpoint, **options)
     assert reason in choose(config).reason
     assert backend_of(config) == backend
 
 
+@pytest.mark.parametrize("invariant", ["0", "1"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    "checkpoint",
+    [models.QWEN2, models.GEMMA3, models.GEMMA4, models.UNLIMITED_OCR, BIG_GEMMA4],
+    ids=["qwen2", "gemma3", "gemma4", "unlimited-ocr", "gemma4 of 256 and 512"],
+)
+def test_the_policy_knows_what_vllm_alone_would_choose(configure, monkeypatch, checkpoint, dtype, invariant):
+    monkeypatch.setenv(settings.SKIP_VARIABLE, settings.ALL)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    config = configure(checkpoint, dtype=dtype)
+    names = {"FLASH_ATTN": stock.FLASH, "TRITON_ATTN": stock.TRITON, "TRITON_FLASH_ATTN": stock.COMPOSITE}
+    for spec in (kind.spec for kind in layer_kinds(config)):
+        chosen = backend_of(config, spec.head_size, use_mm_prefix=config.model_config.is_mm_prefix_lm)
+        assert stock.stock_backend(config, spec, None) is names[chosen]
+
+
+def test_rswa_stays_on_vllms_triton_kernel(configure):
+    config = configure(models.UNLIMITED_OCR)
+    assert [(each.kernel, each.stock_faults) for each in treatments(config)] == [(None, ())]
+    assert backend_of(config) == "TRITON_ATTN"
+
+
+def test_only_the_layers_that_need_it_leave_stock(configure):
+    config = configure(models.QWEN2)
+    options = ({}, {"logits_soft_cap": 30.0})
+    names = [RealLayer(config, **each).layer.attn_backend.get_name() for each in options]
+    assert names == ["FLASH_ATTN", "PLUGIN_TRITON"]
+
+
+def test_a_kernel_that_the_installed_wheel_lacks_is_not_left_to_stock(configure):
+    """Only the newest release decodes a window at head size 64, and the oldest cannot prefill one."""
+    expected = {"0.1.14.1": "triton", "0.1.15.4": "xpu", NEWEST: None}[RELEASE]
+    assert [each.kernel for each in treatments(configure(models.MISTRAL))] == [expected]
+
+
+def test_gemma4_with_full_layers_of_16_over_1_heads_of_512_is_served_strictly(configure, monkeypatch):
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    config = configure(BIG_GEMMA4)
+    full = layer_kinds(config)[-1].spec
+    assert (full.num_heads, full.num_kv_heads, full.head_size) == (16, 1, 512)
+    # With no decode kernel for it, it leaves a Python loop, but not vLLM's Triton kernel.
+    loops = stock.stock_backend(config, full, None).uses_flash
+    assert treat(config, full).kernel == ("xpu" if loops else None)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "feature"),
+    [
+        (models.GEMMA3, NGRAM | GRAPHS, "full graphs under speculation"),
+        (models.GEMMA3, {"compilation_config": {"cudagraph_mode": "FULL"}} | GRAPHS, "mixed batches"),
+    ],
+)
+def test_speed_alone_never_costs_a_feature(configure, monkeypatch, checkpoint, options, feature):
+    needs_newest_wheel()
+    monkeypatch.setenv("VLLM_XPU_ENABLE_XPU_GRAPH", "1")
+    for treatment in treatments(configure(checkpoint, **options)):
+        assert treatment.kernel is None and feature in treatment.reason
+
+
+def test_context_parallelism_is_kept_where_stock_is_right_and_named_where_it_is_not(configure):
+    slow, wrong = configure(LOOPING), configure(GEMMA2)
+    slow.parallel_config.decode_context_parallel_size = wrong.parallel_config.decode_context_parallel_size = 2
+    assert [each.kernel for each in treatments(slow)] == [None]
+    assert {(each.kernel, each.lost) for each in treatments(wrong)} == {
+        ("triton", ("decode context parallelism",))
+    }
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "fault"),
+    [
+        (GEMMA2, "ignores soft cap"),
+        (models.MISTRAL, "ignores the window"),
+        (models.GEMMA3, "ignores image spans"),
+    ],
+)
+def test_a_turboquant_cache_is_refused_where_its_backend_would_be_wrong(
+    configure, monkeypatch, checkpoint, fault
+):
+    with pytest.raises(ValueError, match=f"TurboQuant backend {fault} on XPU. Use auto or fp8"):
+        configure(checkpoint, **TURBOQUANT)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "xpu_cache_format")
+    assert fault in str([each.stock_faults for each in treatments(configure(checkpoint, **TURBOQUANT))])
+
+
+@pytest.mark.parametrize(
+    "options", [{"kv_cache_dtype_skip_layers": ["sliding_window"]}, {"max_model_len": 4}]
+)
+def test_a_turboquant_cache_is_allowed_where_it_meets_no_window(configure, options):
+    needs_newest_wheel()
+    (treatment,) = treatments(configure(models.MISTRAL, **TURBOQUANT, **options))
+    assert (treatment.kernel, treatment.stock_faults) == (None, ())
+
+
+def test_deepseek_v41_is_said_to_have_no_xpu_path(configure):
+    config = configure(MLA)
+    assert not list(current_policy().problems(config, choose(config)))
+    config.model_config.hf_config.model_type = "deepseek_v41"
+    (problem,) = current_policy().problems(config, choose(config))
+    assert "no XPU path for DeepSeek V4.1" in str(problem)
+    assert stock.has_xpu_path("deepseek_v4")
+
+
 def test_gemma4_stays_fused_without_images_whether_or_not_its_hook_forces_triton(configure):
     from vllm.model_executor.models.config import Gemma4Config
 
+    needs_newest_wheel()
     config = configure(models.GEMMA4, language_model_only=True)
     served_by = backend_of(config)
     Gemma4Config.verify_and_update_config(config)
@@ -98,7 +226,7 @@ def test_mla_and_sparse_layers_are_deferred(configure, options):
 
 def test_batch_invariance_stays_with_vllm(configure, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert choose(configure(GEMMA2)).kernel is None
+    assert choose(configure(models.GEMMA3)).kernel is None
 
 
 def test_a_span_is_kept_in_one_chunk_and_other_models_are_left_alone(configure):
@@ -138,6 +266,7 @@ def test_strict_mode_refuses_a_fallback_before_weights_load(configure, monkeypat
 
 
 def test_an_image_span_runs_on_the_fused_kernel(configure, monkeypatch):
+    needs_newest_wheel()
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     layer = RealLayer(configure(models.GEMMA3))
     layer.layer.use_direct_call = True  # vLLM's custom operators take only XPU tensors here
@@ -147,16 +276,72 @@ def test_an_image_span_runs_on_the_fused_kernel(configure, monkeypatch):
     assert [call.operator for call in CALLS] == ["reshape_and_cache_flash", "varlen_fwd", "varlen_fwd"]
 
 
-def test_a_cache_beyond_the_kernels_reach_is_refused_as_vllm_binds_it(configure):
+def bound(real, cache):
     from vllm.v1.worker.utils import bind_kv_cache_to_layers
 
-    def bind(blocks, **options):
-        real = RealLayer(configure(models.QWEN2, "xpu"), **options)
-        cache = torch.empty(blocks, 64, 2, 128, dtype=torch.bfloat16, device="meta").transpose(1, 2)
-        bind_kv_cache_to_layers({real.name: cache}, {real.name: real.layer})
-        assert real.layer.kv_cache is cache
+    bind_kv_cache_to_layers({real.name: cache}, {real.name: real.layer})
+    assert real.layer.kv_cache is cache
+    return getattr(real.layer.impl, "route", None)
 
-    bind(262_144)
-    bind(262_145, logits_soft_cap=30.0)  # this layer runs on triton, which has no such limit
-    with pytest.raises(ValueError, match=r"262144 blocks.*--num-gpu-blocks-override"):
-        bind(262_145)
+
+@pytest.mark.parametrize(("generation", "runs_on"), [(2, "xpu"), (3, "triton")])
+def test_a_cache_of_over_2_to_the_24_rows_is_served(configure, monkeypatch, generation, runs_on):
+    monkeypatch.setattr("xpu_standin.attention.GENERATION", generation)
+    cache = torch.empty(262_145, 64, 2, 128, dtype=torch.float16, device="meta").transpose(1, 2)
+    assert bound(RealLayer(configure(models.QWEN2, "xpu")), cache).kernel.name == runs_on
+
+
+def test_pages_padded_beside_a_wider_drafter_fall_back_as_vllm_binds_them(configure, monkeypatch):
+    real = RealLayer(configure(models.QWEN2, "xpu"))
+    cache = torch.zeros(8, BLOCK + 32, 2, 128, dtype=torch.float16)[:, :BLOCK].transpose(1, 2)
+    route = bound(real, cache)
+    assert route.kernel.name != "xpu" and "160 rows apart" in route.reason
+
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    with pytest.raises(FallbackError, match="160 rows apart"):
+        bound(RealLayer(configure(models.QWEN2, "xpu")), cache)
+
+
+def test_padded_pages_are_refused_on_vllms_flash_backend(configure):
+    cache = torch.zeros(8, BLOCK + 32, 2, 128, dtype=torch.float16)[:, :BLOCK].transpose(1, 2)
+    with pytest.raises(ValueError, match=r"flash backend would read the wrong keys.*160 rows apart"):
+        bound(RealLayer(configure(models.QWEN2)), cache)
+
+
+class Launches(TorchDispatchMode):
+    """The operators that would put work on the card."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not (operator.is_view or "empty" in operator.name()):
+            self.names.append(operator.name())
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("window", [None, 16])
+@pytest.mark.parametrize(("key_lens", "splits"), [([40, 7], 1), ([1300], 5)])
+def test_an_eager_decode_step_makes_the_same_calls_as_stock(configure, key_lens, splits, window):
+    from vllm.forward_context import set_forward_context
+
+    if window:
+        needs_newest_wheel()
+    common = common_metadata([1] * len(key_lens), key_lens)
+    table = common.block_table_tensor  # an engine's is as wide as the longest context that it allows
+    common.block_table_tensor = torch.nn.functional.pad(table, (0, 256 - table.shape[1]))
+    rows, made = torch.ones(len(key_lens), 128, dtype=torch.float16), {}
+    for backend in ("FLASH_ATTN", "PLUGIN_XPU"):
+        config = configure(models.QWEN2, attention_backend=backend, enforce_eager=True)
+        real = RealLayer(config, per_layer_sliding_window=window)
+        real.layer.use_direct_call = True
+        bound(real, torch.zeros(16, BLOCK, 2, 128, dtype=torch.float16).transpose(1, 2))
+        step = real.group.get_metadata_builder().build(0, common)
+        CALLS.clear()
+        slots = {real.name: common.slot_mapping}
+        with set_forward_context({real.name: step}, config, slot_mapping=slots), Launches() as launches:
+            real.layer(rows, rows, rows)
+        made[real.layer.attn_backend.get_name()] = launches.names, [c._replace(key_address=0) for c in CALLS]
+    assert made["PLUGIN_XPU"] == made["FLASH_ATTN"]
+    assert len(launches.names) == 2 and CALLS[-1].splits == (1 if window else splits)

@@ -1,64 +1,166 @@
 """What `auto` means on an Intel GPU, and what cannot run there."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
-from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.policy import Policy
+from vllm_attn_plugin.engine.refusals import refusal
+from vllm_attn_plugin.engine.selection import selected_for
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, fallbacks, get_kernel
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.xpu.inventory import has_decode
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import install, patches_in
-from vllm_attn_plugin.platforms.xpu.stock import flash_fault, forced_off_flash, shortcoming
+from vllm_attn_plugin.platforms.xpu import stock
 
 _DEVICE = torch.device("xpu")
+_XPU = get_kernel("xpu")
 
 
 class XpuPolicy(Policy):
+    refusals: ClassVar[dict[str, str]] = {
+        "xpu_stock_backend": "The backend that was asked for gets this model's attention wrong",
+        "xpu_cache_format": "The only backend that reads this cache gets this model's attention wrong",
+        "xpu_padded_pages": "vLLM's flash backend reads other keys than the sequence's own",
+        "xpu_context_parallelism": "Each rank sees only its own part of a prompt",
+        "xpu_deepseek_v41": "vLLM builds NVIDIA's model, which fails for lack of FlashMLA",
+    }
+
     def install_patches(self) -> None:
         install(*patches_in(f"{__package__}.patches"))
 
-    def choose(self, config: VllmConfig) -> Choice:
-        from vllm_attn_plugin.engine.backend import PluginBackend
-
-        if getattr(envs, "VLLM_BATCH_INVARIANT", False):
-            return Choice(None, "only vLLM's Triton backend is batch invariant")
-        if (cache_dtype := config.cache_config.cache_dtype) not in PluginBackend.supported_kv_cache_dtypes:
-            return Choice(None, f"only vLLM's backends read a {cache_dtype} cache")
-        xpu = get_kernel("xpu")
-        layers = [(kind.spec.shape(xpu, _DEVICE), kind.spec.features) for kind in layer_kinds(config)]
-        reason = next(filter(None, (shortcoming(*layer) for layer in layers)), None)
-        if (reason := reason or forced_off_flash(layer for layer, _ in layers)) is None:
-            return Choice(None, "it serves this model as well as the plugin could")
-        # One layer on the fused kernel is worth it: the others fall back one by one.
-        refusals = [xpu.unavailable(_DEVICE) or xpu.refusal(*layer) for layer in layers]
-        if not all(refusals):
-            return Choice(xpu.name, reason)
-        return Choice(
-            next(fallbacks(xpu, _DEVICE)).name, f"{reason}, and the xpu kernel cannot help: {refusals[0]}"
-        )
-
     def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
-        return Treatment(*self.choose(config))
+        spec = _as_stored(config, spec)
+        backend = _stock_backend(config, spec)
+        its = f"vLLM's {backend.name} backend"
+        faults = tuple(f"{its} {fault}" for fault in backend.faults_on(_shape(spec), spec.features))
+        if not _can_read(cache := stock.cache_format(config, spec)):
+            return Treatment(None, f"only vLLM's backends read a {cache} cache", faults)
+        lost = _lost(config, spec, backend)
+        if faults:
+            return Treatment(*_best_kernel(spec, faults[0]), faults, lost=lost)
+        if (slowness := _slowness(config, spec, backend)) is None:
+            return Treatment(None, f"{its} serves it as well as the plugin could")
+        if lost:
+            return Treatment(None, f"{its} is right, and the plugin's kernels lack {' and '.join(lost)}")
+        return Treatment(*_best_kernel(spec, f"{its} {slowness}"))
+
+    def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
+        specs = [kind.spec for kind in layer_kinds(config)]
+        lost = (each for spec in specs for each in _lost(config, spec, _stock_backend(config, spec)))
+        return tuple(dict.fromkeys(lost))
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Of vLLM's own backends, which its XPU platform never validates. The common checks cover ours."""
-        if choice.kernel is not None or not (kinds := layer_kinds(config)):
-            return
-        selected, size = config.attention_config.backend, config.parallel_config.prefill_context_parallel_size
-        if size > 1 and not is_encoder(config.model_config):
-            yield NotImplementedError(
+        model, kinds = config.model_config, layer_kinds(config)
+        if model.hf_config.model_type == "deepseek_v41" and not stock.has_xpu_path("deepseek_v41"):
+            problem = "This vLLM has no XPU path for DeepSeek V4.1, and the plugin adds none."
+            yield refusal("xpu_deepseek_v41", NotImplementedError(f"{problem} Use V4, or other hardware."))
+        size = config.parallel_config.prefill_context_parallel_size
+        if size > 1 and kinds and choice.kernel is None and not is_encoder(model):
+            problem = (
                 f"prefill_context_parallel_size={size} is not supported by any dense attention backend "
                 "on XPU. Set it to 1, and use tensor parallelism instead."
             )
-        # For float32, vLLM swaps in its Triton backend.
-        if selected is None or selected.name != "FLASH_ATTN" or config.model_config.dtype == torch.float32:
-            return
-        for fault in filter(None, (flash_fault(kind.spec.features) for kind in kinds)):
-            yield ValueError(
-                f"--attention-backend FLASH_ATTN {fault} on XPU, so it cannot serve this model. "
+            yield refusal("xpu_context_parallelism", NotImplementedError(problem))
+        for kind in kinds:
+            yield from _stock_problems(config, _as_stored(config, kind.spec))
+
+
+def _stock_problems(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
+    """Where `auto` cannot take a layer that stock gets wrong."""
+    backend, cache = _stock_backend(config, spec), stock.cache_format(config, spec)
+    for fault in backend.faults_on(_shape(spec), spec.features):
+        if not _can_read(cache):
+            cure = "Use auto or fp8"
+            if backend is stock.TURBOQUANT and spec.mask.window:
+                cure += ", or exempt windowed layers with --kv-cache-dtype-skip-layers sliding_window"
+            problem = f"With --kv-cache-dtype {cache}, vLLM's {backend.name} backend {fault} on XPU. {cure}."
+            yield refusal("xpu_cache_format", ValueError(problem))
+        elif selected := _selected(config, spec):
+            problem = (
+                f"--attention-backend {selected} {fault} on XPU, so it cannot serve this model. "
                 "Leave the flag out."
             )
+            yield refusal("xpu_stock_backend", ValueError(problem))
+
+
+def _selected(config: VllmConfig, spec: LayerSpec) -> str | None:
+    """The stock backend that the user asked for."""
+    selected = selected_for(config, spec) or config.attention_config.backend
+    return selected.name if selected and selected.get_path().startswith("vllm.") else None
+
+
+def _stock_backend(config: VllmConfig, spec: LayerSpec) -> stock.StockBackend:
+    return stock.stock_backend(config, spec, _selected(config, spec))
+
+
+def _as_stored(config: VllmConfig, spec: LayerSpec) -> LayerSpec:
+    cache, window = stock.cache_format(config, spec), spec.mask.window
+    if cache == "auto":
+        return replace(spec, kv_dtype=spec.dtype)
+    # No harm comes of ignoring a window that no sequence outgrows.
+    if not _can_read(cache) and window and window >= config.model_config.max_model_len:
+        return replace(spec, mask=replace(spec.mask, window=None))
+    return spec
+
+
+def _can_read(cache_format: str) -> bool:
+    from vllm_attn_plugin.engine.backend import PluginBackend
+
+    return cache_format in PluginBackend.supported_kv_cache_dtypes
+
+
+def _shape(spec: LayerSpec) -> LayerShape:
+    return spec.shape(_XPU, _DEVICE)
+
+
+def _slowness(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) -> str | None:
+    """How a backend that is right is slower than ours would be. vLLM's Triton kernel is tuned for XPUs."""
+    if backend.runs_python_loop(_shape(spec), spec.features):
+        return f"would run a Python loop at head size {spec.head_size}"
+    # Once one layer is ours, a model's hook no longer forces Triton on the others. So all go, or none.
+    together = [kind.spec for kind in layer_kinds(config)] if stock.hook_forces_triton(config) else []
+    if backend.uses_triton and all(map(_runs_fused, together or [spec])):
+        return "leaves Intel's fused kernel"
+    return None
+
+
+def _runs_fused(spec: LayerSpec) -> bool:
+    """Without a decode kernel, `xpu` spends a whole tile of rows on each decode."""
+    decodes = not spec.cached or has_decode(_shape(spec), windowed=spec.mask.window is not None)
+    return _xpu_refusal(spec) is None and decodes
+
+
+def _xpu_refusal(spec: LayerSpec) -> str | None:
+    unavailable = _XPU.unavailable(_DEVICE) if torch.xpu.is_available() else None
+    return unavailable or _XPU.refusal(_shape(spec), spec.features)
+
+
+def _best_kernel(spec: LayerSpec, reason: str) -> Choice:
+    if (cause := _xpu_refusal(spec)) is None:
+        return Choice(_XPU.name, reason)
+    fallback = next(fallbacks(_XPU, _DEVICE)).name if torch.xpu.is_available() else _XPU.fallback
+    return Choice(fallback, f"{reason}, and the xpu kernel cannot help: {cause}")
+
+
+def _lost(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) -> tuple[str, ...]:
+    """What this deployment asks for, `backend` has, and our kernels lack."""
+    mode = config.compilation_config.cudagraph_mode
+    graphs = not config.model_config.enforce_eager and (mode is None or mode.has_full_cudagraphs())
+    replays_anything = graphs and backend is stock.TRITON
+    lost = {
+        "batch invariance": stock.is_batch_invariant(),
+        "decode context parallelism": config.parallel_config.decode_context_parallel_size > 1,
+        "full graphs of mixed batches": replays_anything and mode == CUDAGraphMode.FULL,
+        "full graphs under speculation": replays_anything
+        and config.speculative_config is not None
+        and config.model_config.is_mm_prefix_lm,
+    }
+    return tuple(feature for feature, is_lost in lost.items() if is_lost)

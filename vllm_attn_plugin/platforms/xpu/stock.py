@@ -1,54 +1,120 @@
-"""Where vLLM's own attention on XPU is wrong, refuses a layer, or leaves the fused kernel."""
+"""vLLM's own attention on XPU: which backend a layer would get, and where that is wrong or unfused."""
 
 import inspect
-from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import torch
+import vllm
+from vllm import envs
+from vllm.config import VllmConfig
 
+from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu.inventory import MAX_HEAD_SIZE, Mask, has_decode, has_prefill
+from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature, Features
 
+_SCORE_FAULTS = {Feature.SOFTCAP: "ignores soft cap", Feature.ALIBI: "ignores ALiBi"}
 _FLASH_FAULTS = {
     Feature.DEVICE_FLAGS: "refuses causal and bidirectional sequences in one batch",
-    Feature.SPANS: "ignores image spans",
     Feature.PREFIX: "ignores a prefix beside the window",
-    Feature.SOFTCAP: "ignores soft cap",
-    Feature.ALIBI: "ignores ALiBi",
+    **_SCORE_FAULTS,
 }
+_NO_SPANS = {Feature.SPANS: "ignores image spans"}
+_NO_WIDE_SPANS = {Feature.WIDE_SPANS: "drops image spans longer than the window"}
+_COMPOSITE_HEAD_SIZES = (256, 512)
 
 
-def flash_fault(features: Features) -> str | None:
-    """How vLLM's flash backend gets such a layer wrong, as a verb phrase, or None."""
-    return next((fault for feature, fault in _FLASH_FAULTS.items() if feature in features), None)
+@dataclass(frozen=True)
+class StockBackend:
+    name: str  # completes "vLLM's ... backend"
+    faults: dict[Feature, str]  # each a verb phrase
+    uses_flash: bool = False
+    uses_triton: bool = False
+
+    def faults_on(self, layer: LayerShape, features: Features) -> list[str]:
+        faults = [fault for feature, fault in self.faults.items() if feature in features]
+        if self.uses_flash and (layer.head_size % 8 or layer.head_size > MAX_HEAD_SIZE):
+            faults.append(f"cannot run head size {layer.head_size}")
+        return faults
+
+    def runs_python_loop(self, layer: LayerShape, features: Features) -> bool:
+        """vLLM passes each layer's own mask, and lets every paged batch use the decode kernel."""
+        if not self.uses_flash:
+            return False
+        windowed = Feature.WINDOW in features
+        directions = {Feature.CAUSAL: Mask.CAUSAL, Feature.BIDIRECTIONAL: Mask.FULL}
+        masks = [Mask.WINDOW] if windowed else [directions[each] for each in features & directions.keys()]
+        has_decodes = not layer.paged or has_decode(layer, windowed)
+        return not (has_decodes and all(has_prefill(layer, mask) for mask in masks))
 
 
-def shortcoming(layer: LayerShape, features: Features) -> str | None:
-    """How vLLM's own choice of backend fails such a layer, or None if it serves it well."""
-    # vLLM's Triton backend is right for float32, and no fused kernel could replace it.
-    if layer.dtype == torch.float32:
-        return "vLLM drops image spans longer than the window" if Feature.WIDE_SPANS in features else None
-    if fault := flash_fault(features):
-        return f"vLLM's flash backend {fault}"
-    if layer.head_size % 8 or layer.head_size > MAX_HEAD_SIZE:
-        return f"vLLM's flash backend cannot run head size {layer.head_size}"
-    if not _is_compiled(layer, features):
-        return f"vLLM's flash backend would run a Python loop at head size {layer.head_size}"
-    return None
+FLASH = StockBackend("flash", _FLASH_FAULTS | _NO_SPANS, uses_flash=True)
+TRITON = StockBackend("Triton", _NO_WIDE_SPANS, uses_triton=True)
+# Triton for a step with images, and flash for any other.
+COMPOSITE = StockBackend("composite", _FLASH_FAULTS | _NO_WIDE_SPANS, uses_flash=True, uses_triton=True)
+TURBOQUANT = StockBackend(
+    "TurboQuant",
+    {
+        Feature.BIDIRECTIONAL: "is always causal",
+        Feature.WINDOW: "ignores the window",
+        Feature.SINKS: "ignores sinks",
+        **_SCORE_FAULTS,
+        **_NO_SPANS,
+    },
+)
 
 
-def forced_off_flash(layers: Iterable[LayerShape]) -> str | None:
-    """Gemma 4's hook forces TRITON_ATTN for mixed head sizes, unless it is recent enough to exempt an XPU."""
-    from vllm.model_executor.models.config import Gemma4Config
+def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> StockBackend:
+    """As `XPUPlatform` and the models' hooks decide. `selected` names the user's choice."""
+    model, is_float32 = config.model_config, spec.dtype == torch.float32
+    if cache_format(config, spec).startswith("turboquant_"):
+        return TURBOQUANT
+    if selected == "FLASH_ATTN" and (model.is_mm_prefix_lm or not is_float32):
+        return FLASH
+    # A model whose values are narrower than its keys names a Triton backend itself.
+    if selected == "TRITON_ATTN" or is_float32 or spec.value_size != spec.head_size:
+        return TRITON
+    if hook_forces_triton(config) or (is_batch_invariant() and "use_batch_invariant" in _platform_source()):
+        return TRITON
+    if model.is_mm_prefix_lm:
+        composite = "TRITON_FLASH_ATTN" in _platform_source() and spec.head_size in _COMPOSITE_HEAD_SIZES
+        return COMPOSITE if composite else TRITON
+    return FLASH
 
-    exempts_xpu = "is_xpu" in inspect.unwrap(Gemma4Config.verify_and_update_config).__code__.co_names
-    if exempts_xpu or len({layer.head_size for layer in layers if layer.dtype != torch.float32}) < 2:
-        return None
-    return "this vLLM leaves the fused kernel for a model with two head sizes"
+
+def cache_format(config: VllmConfig, spec: LayerSpec) -> str:
+    cache = config.cache_config
+    exempt = spec.mask.window is not None and "sliding_window" in cache.kv_cache_dtype_skip_layers
+    return "auto" if exempt else cache.cache_dtype
 
 
-def _is_compiled(layer: LayerShape, features: Features) -> bool:
-    """vLLM passes each layer's own mask, and lets every paged batch use the decode kernel."""
-    windowed = Feature.WINDOW in features
-    mask = Mask.WINDOW if windowed else Mask.CAUSAL if Feature.CAUSAL in features else Mask.FULL
-    return has_prefill(layer, mask) and (not layer.paged or has_decode(layer, windowed))
+def is_batch_invariant() -> bool:
+    return getattr(envs, "VLLM_BATCH_INVARIANT", False)
+
+
+def hook_forces_triton(config: VllmConfig) -> bool:
+    """Unlimited-OCR's does. So does Gemma 4's for two head sizes, unless it is new enough to spare XPUs."""
+    from vllm.model_executor.models import config as hooks
+
+    model = config.model_config
+    hook = hooks.MODELS_CONFIG_MAP.get(model.architecture, object)
+    if issubclass(hook, hooks.UnlimitedOCRForCausalLMConfig):
+        return True
+    spares_xpu = "is_xpu" in inspect.unwrap(hooks.Gemma4Config.verify_and_update_config).__code__.co_names
+    if spares_xpu or not issubclass(hook, hooks.Gemma4Config):
+        return False
+    return len({kind.spec.head_size for kind in layer_kinds(config)}) > 1
+
+
+def has_xpu_path(model_folder: str) -> bool:
+    """For a model that vLLM implements once for each kind of hardware."""
+    return Path(vllm.__path__[0], "models", model_folder, "xpu").is_dir()
+
+
+@cache
+def _platform_source() -> str:
+    """Importing it needs Intel's libraries, and `explain` runs on any host."""
+    return Path(vllm.__path__[0], "platforms", "xpu.py").read_text(encoding="utf-8")
