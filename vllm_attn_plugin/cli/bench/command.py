@@ -38,6 +38,10 @@ def run(arguments: Namespace) -> Report:
         return Report({"workloads": names}, "\n".join(names))
     device = chosen_device(arguments.device)
     kernel = default_kernel(device) if arguments.kernel is None else usable_kernel(arguments.kernel, device)
+    if arguments.memory:
+        if arguments.workloads:
+            raise UsageError("--memory has batches of its own. Name no workload.")
+        return memory.report(kernel, device)
     chosen = _named(arguments.workloads) if arguments.workloads else _defaults(device)
     workloads = [each for each in chosen if isinstance(each, Workload)]
     results = []
