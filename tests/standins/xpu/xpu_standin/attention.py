@@ -95,7 +95,8 @@ def varlen_fwd(
             end = min(start + 1, len(q))
             if key_len == 0 and splits == 1:
                 continue
-        require(key_len <= max_seqlen_k, f"max_seqlen_k={max_seqlen_k} is less than a sequence's {key_len}")
+        if kernels != ("decode",):  # for which it only sets the splits
+            require(key_len <= max_seqlen_k, f"max_seqlen_k={max_seqlen_k} is below a sequence's {key_len}")
         origin = first_position(end - start, key_len) - start
         end = min(end, start + max_seqlen_q)  # the launch grid ends there
         for first in range(start, end, QUERY_TILE):
