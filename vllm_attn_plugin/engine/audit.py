@@ -31,7 +31,7 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     unmended, drafter = spec_of_arguments(config, layer, arguments), _is_drafter(config)
     reference = None if drafter else _counterpart(config, arguments.get("prefix", ""), unmended)
     asked = spec = unmended
-    findings, problems = [], []
+    findings: list[Finding] = []
     if reference is not None:
         asked = spec = _with_spans(config, unmended, reference)
         if reference.spec.mask.spans:  # even if the engine was told to keep none
@@ -45,7 +45,7 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
                     asked = difference.cured(asked)
                 if finding.outcome is Outcome.MENDED:
                     spec = difference.cured(spec)
-                problems += _refusals(finding)
+    problems = [problem for finding in findings for problem in _refusals(finding)]
     treatment = treat(config, spec, drafter)
     if treatment.kernel and arguments.get("query_pre_quantized") and spec.kv_dtype.itemsize == 1:
         problem = NotImplementedError(

@@ -99,7 +99,7 @@ def model_problems(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         and masks
         and all(m.direction is Direction.BIDIRECTIONAL for m in masks)
     ):
-        problem = ValueError(
+        problem: Exception = ValueError(
             "This model's attention is bidirectional, so it cannot generate token by token. Pass "
             "--runner pooling --convert embed, or serve a causal checkpoint."
         )
