@@ -13,6 +13,8 @@ export GLOO_SOCKET_IFNAME := lo
 IN_PARALLEL := -q -n 2 --dist worksteal
 test test-compat: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
+# What vLLM 0.30 and 0.31 pin.
+OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
 
 .PHONY: setup demo lint test test-compat test-wheel test-upstream
 
@@ -36,7 +38,12 @@ test-compat: .venv-ipex/.installed .venv-0.30/.installed .vendor/.installed
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
 	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/patching tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/engine/layers tests/diffusion
-	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion tests/platforms/xpu/test_platform.py
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion \
+	    tests/platforms/xpu/test_platform.py tests/platforms/xpu/test_deepseek_v4_sink.py
+	for release in $(OLDER_XPU_KERNELS); do \
+	    XPU_STANDIN_RELEASE=$$release .venv-0.30/bin/pytest -q --kernel xpu tests/kernels/xpu/test_wheel.py \
+	        tests/kernels/xpu/test_standin.py tests/kernels/xpu/test_calls.py::test_whatever_is_accepted_runs_on_a_compiled_kernel || exit; \
+	done
 
 # Builds the sdist, then the wheel from it, and serves a model from a fresh environment.
 test-wheel: .venv/.installed
@@ -68,6 +75,9 @@ $(UV):
 	$(INSTALL) --python .venv --no-deps --target .vendor/torch-npu torch-npu==2.14.0
 	$(INSTALL) --python .venv --no-deps --target .vendor/vllm-ascend vllm-ascend==0.35.0rc1
 	$(INSTALL) --python .venv --no-deps --target .vendor/vllm-xpu-kernels vllm-xpu-kernels==0.1.16.2
+	for release in $(OLDER_XPU_KERNELS); do \
+	    $(INSTALL) --python .venv --no-deps --target .vendor/vllm-xpu-kernels-$$release vllm-xpu-kernels==$$release || exit; \
+	done
 	touch $@
 
 .venv-0.30/.installed: pyproject.toml | $(UV)
