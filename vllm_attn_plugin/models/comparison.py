@@ -87,7 +87,9 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Dif
             "softcap", _amount("soft cap", asked.softcap), _amount("soft cap", built.softcap), cure
         )
     if asked.sinks != built.sinks:
-        yield Difference("sinks", "sinks" if asked.sinks else "no sinks", "sinks" if built.sinks else "no sinks")
+        yield Difference(
+            "sinks", "sinks" if asked.sinks else "no sinks", "sinks" if built.sinks else "no sinks"
+        )
 
 
 def _amount(noun: str, value: float | None) -> str:

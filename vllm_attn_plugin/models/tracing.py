@@ -126,7 +126,9 @@ def _read(model: Any, length: int) -> Reading:
     if not (found := _run(model)):
         raise IsolatedError("it does not use transformers' attention interface")
     predicates = {predicate for layer, predicate in found if predicate and not layer.cross}
-    rules: dict[Predicate | None, MaskRule] = {predicate: text_rule(predicate, length) for predicate in predicates}
+    rules: dict[Predicate | None, MaskRule] = {
+        predicate: text_rule(predicate, length) for predicate in predicates
+    }
     layers = [layer.with_mask(rules.get(predicate, layer.spec.mask)) for layer, predicate in found]
     # Images and prompts show only in a second run, in which tokens have types.
     parameters = inspect.signature(model.base_model.forward).parameters
