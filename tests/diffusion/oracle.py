@@ -30,11 +30,11 @@ def additive(keep, dtype=torch.float32, hidden=-torch.inf):
     return torch.zeros(keep.shape, dtype=dtype).masked_fill(~keep, hidden)
 
 
-def expected(query, key, value, mask=None):
+def expected(query, key, value, mask=None, scale=SCALE):
     """`mask` broadcasts over `[batch, heads, queries, keys]`: True keeps, and a float is added."""
     group = query.shape[2] // key.shape[2]
     key, value = (tensor.double().repeat_interleave(group, 2) for tensor in (key, value))
-    scores = torch.einsum("bqhd,bkhd->bhqk", query.double() * SCALE, key)
+    scores = torch.einsum("bqhd,bkhd->bhqk", query.double() * scale, key)
     if mask is not None:
         scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num_(0), value)

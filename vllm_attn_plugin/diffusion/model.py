@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 import torch
 
-from vllm_attn_plugin.checks.route_table import LayerRoute, count_layers, format_table
+from vllm_attn_plugin.checks.route_table import LayerRoute, format_table
 from vllm_attn_plugin.diffusion.lowering import Router, lower
 from vllm_attn_plugin.diffusion.step import Step
 from vllm_attn_plugin.kernels.base import Kernel
@@ -51,10 +51,10 @@ class Model:
         """Only a step shows which calls a model makes, so the table is logged after one that adds to it."""
         if self.step.layers and len(self.routes) > self._logged_routes:
             self._logged_routes = len(self.routes)
-            routes = sorted(self.routes, key=lambda route: (route.kind, route.kernel))
-            logger.info(
-                "vllm-attn-plugin: %d diffusion layers:\n%s", count_layers(routes), format_table(routes)
-            )
+            # A layer has a route for each kind of call, where the table expects one for each rank.
+            routes = [route._replace(layer=f"{route.layer}, {route.kind}") for route in self.routes]
+            table = format_table(sorted(routes, key=lambda route: (route.kind, route.kernel)))
+            logger.info("vllm-attn-plugin: diffusion layers:\n%s", table)
         self.step = Step()
 
 

@@ -18,13 +18,8 @@ def served(omni, engine_kernel):
 
 
 @pytest.fixture
-def stock_xpu(omni, monkeypatch):
+def stock_xpu(omni):
     """vllm-omni's XPU backend over vLLM's and Intel's real wrappers."""
-    from vllm._xpu_ops import xpu_ops
-    from vllm_omni.diffusion.attention.backends.utils import fa
-
-    monkeypatch.setattr(fa, "flash_attn_varlen_func", xpu_ops.flash_attn_varlen_func)
-    monkeypatch.setattr(fa, "HAS_FLASH_ATTN", True)
     omni.start("off", platform="xpu")
     omni.kernel = "xpu"
     return omni

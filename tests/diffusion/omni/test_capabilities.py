@@ -33,7 +33,7 @@ def spans(omni, **options):
 
 def masks(omni, spec):
     keep, band = torch.arange(LENGTH)[None] % 3 > 0, torch.ones(1, LENGTH, LENGTH).tril(2).bool()
-    holds(omni, keep, attn_mask=keep)
+    holds(omni, keep, fused=omni.layer().attention.stock is None, attn_mask=keep)
     for mask in (band, band[None], additive(band[None]) + keep):
         holds(omni, mask, fused=False, attn_mask=mask)
 
@@ -84,12 +84,11 @@ def paged_kv(omni, native):
     prove(result, wanted, expected(*part, span_mask([[]], LENGTH - REAL, LENGTH - REAL)))
 
 
-def quantisation(omni, monkeypatch, precision, platform):
+def quantisation(omni, precision, platform):
     """The request reaches MindIE-SD's operator, or is refused if that would drop a restriction."""
     from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
 
-    operator = SimpleNamespace(quant_attention=lambda *tensors, precision, **options: precision)
-    monkeypatch.setitem(sys.modules, "mindiesd", operator)
+    omni.mindie.quant_attention = lambda *tensors, precision, **options: precision
     layer, inputs = omni.layer(config={"diffusion_kv_cache_dtype": precision}), random_inputs(1, 4, 4)
     assert layer(*inputs) == precision
     with pytest.raises(NotImplementedError, match=f"{precision} attention cannot honour"):
@@ -127,15 +126,18 @@ def test_every_claim_is_proved(omni, engine_kernel, configure, monkeypatch, plat
     monkeypatch.setattr(get_kernel("xpu"), "fallback", "torch")  # Triton's interpreter is slow
     paged = platform in ("xpu", "npu")
     native = RealLayer(configure(checkpoints.QWEN2, dtype="float16")) if paged else None
-    omni.start(engine_kernel, platform=platform, auto=auto)
+    omni.start(engine_kernel, platform=platform, auto=auto, mindie=True)
     layer = omni.layer()
     proofs = backend_proofs(omni, native)
     claimed = walk(layer.attn_backend, AttentionBackend, proofs, ARGUMENTS)
-    assert claimed == proofs.keys() - (set() if paged else {"supports_paged_kv"})
+    # Beside a stock backend, models must pack as they do for it.
+    packing = {"supports_prefix_kv_slicing", "supports_multi_doc_packed_varlen"}
+    unclaimed = {"npu": packing, "xpu": packing | {"supports_packed_mask_free"}}
+    assert claimed == proofs.keys() - unclaimed.get(platform, {"supports_paged_kv"})
 
     platform = current_omni_platform.device_name
     precisions = {"supports_kv_cache_dtype": [(each, platform) for each in ("fp8", "mxfp8", "mxfp4", "int8")]}
-    proofs = {"supports_kv_cache_dtype": partial(quantisation, omni, monkeypatch)}
+    proofs = {"supports_kv_cache_dtype": partial(quantisation, omni)}
     assert bool(walk(layer.attention, AttentionImpl, proofs, precisions)) == (platform == "npu")
 
 
@@ -166,13 +168,3 @@ def test_paged_kv_is_refused_by_name_where_it_is_not_claimed(omni, kernel_name, 
     omni.start(kernel_name, platform=platform)
     with pytest.raises(NotImplementedError, match="diffusion_kv_mode=paged_scheduler"):
         omni.layer(paged_kv_cache_role="self", config=PAGED)
-
-
-def test_a_chosen_mindie_operator_keeps_the_layers_that_restrict_nothing(omni, monkeypatch):
-    monkeypatch.setenv("MINDIE_SD_FA_TYPE", "ascend_laser_attention")
-    monkeypatch.setitem(
-        sys.modules, "mindiesd", SimpleNamespace(attention_forward=lambda *_, **__: "MindIE-SD")
-    )
-    omni.start(platform="npu")
-    assert omni.attend(random_inputs(1, 4, 4)) == "MindIE-SD"
-    spans(omni)

@@ -69,13 +69,14 @@ def test_shards_joint_tensors_spans_and_masks_give_the_unsharded_result(served, 
                 assert_matches(result, expected(*inputs, mask)[:, own_rows])
 
         shards = [tensor[:, :4] for tensor in inputs]
-        refusals = {
-            "ulysses_degree": ({"attn_mask": additive(keep[:, :8])}, "Ulysses casts 2D masks to bool"),
-            "allgather_degree": ({"joint_attn_mask": additive(keep[:, :2])}, "must be boolean or integer"),
-        }
-        fields, message = refusals[degree]
-        with pytest.raises(ValueError, match=message):
-            layer(*shards, metadata(**fields))
+        name = {"ulysses_degree": "attn_mask", "allgather_degree": "joint_attn_mask"}[degree]
+        as_floats, as_bools = (
+            layer(*shards, metadata(**{name: m})) for m in (keep[:, :8].float(), keep[:, :8])
+        )
+        assert torch.equal(as_floats, as_bools)
+        if served.kernel != "ascend":  # there, a look at the values would be the step's only wait
+            with pytest.raises(ValueError, match="casts 2D masks to bool"):
+                layer(*shards, metadata(**{name: additive(keep[:, :8])}))
 
     in_two_ranks(work, **{degree: 2})
 

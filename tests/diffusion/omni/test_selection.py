@@ -9,6 +9,7 @@ from vllm_attn_plugin.kernels.route import FallbackError
 
 OURS = "vllm_attn_plugin.diffusion.backend"
 STOCK = "vllm_omni.diffusion.attention.backends"
+INTEL_MAX = 13136561920
 
 
 def server(layer):
@@ -29,9 +30,11 @@ def test_auto_takes_the_devices_kernel(omni, engine_kernel):
     [
         (None, "cuda", None, "flash_attn"),
         (None, "rocm", "FLASH_ATTN", "flash_attn"),
-        (" ", "xpu", None, "torch"),
-        ("auto", "npu", "flash_attn", "torch"),
-        ("auto", "npu", "auto", "torch"),
+        (" ", "xpu", None, "triton"),
+        ("auto", "xpu", "flash_attn", "triton"),
+        ("auto", "xpu", "FLASH_ATTN_HUB", "triton"),
+        ("auto", "unspecified", "auto", "torch"),
+        ("auto", "npu", "auto", "sdpa"),  # no kernel of ours is available
         ("auto", "xpu", "TORCH_SDPA", "sdpa"),
         ("off", "xpu", None, "flash_attn"),
         ("off", "npu", "TORCH_SDPA", "sdpa"),
@@ -50,9 +53,8 @@ def test_the_variable_selects(omni, monkeypatch, variable, platform, asked, want
     assert server(layer) == wanted
     # Sequence parallelism asks by another route, before any layer exists.
     with omni.configured() as config:
-        assert (
-            get_attn_backend_for_capability("self", config.diffusion_attention_config) is layer.attn_backend
-        )
+        found = get_attn_backend_for_capability("self", config.diffusion_attention_config)
+        assert found is layer.attn_backend or asked == "FLASH_ATTN_HUB"  # it resolves no alias
 
 
 def test_off_changes_nothing(omni):
@@ -75,11 +77,13 @@ def test_one_line_says_what_was_chosen_even_if_loaded_twice_and_late(omni, monke
     lines = []
     monkeypatch.setattr(logger, "info_once", lambda text, *values: lines.append(text % values))
     monkeypatch.delenv(settings.BACKEND_VARIABLE)
+    monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")  # slow in Triton's interpreter
     entry_points.register_diffusion()
     entry_points.register_diffusion()
-    assert server(omni.layer()) == server(omni.layer()) == "torch"
+    assert server(omni.layer()) == server(omni.layer()) == "triton"
     (line,) = lines
-    assert "our torch kernel, because vllm-omni's XPU flash backend ignores spans" in line
+    assert "own backend, and on our triton kernel where that would be wrong" in line
+    assert "the xpu kernel is unavailable" in line
 
 
 def test_an_unknown_value_stops_start_up(omni):
@@ -89,7 +93,7 @@ def test_an_unknown_value_stops_start_up(omni):
 
 def test_a_role_may_keep_another_backend_unless_a_kernel_is_named(omni):
     config = {"diffusion_attention_config": {"per_role": {"cross": {"backend": "TORCH_SDPA"}}}}
-    omni.start(platform="xpu")
+    omni.start("torch", auto=True, platform="xpu")
     assert [server(omni.layer(role=role, config=config)) for role in ("self", "cross")] == ["torch", "sdpa"]
     omni.start("torch", platform="xpu")
     with pytest.raises(ValueError, match=r"BACKEND=torch conflicts with .* TORCH_SDPA \(DIFFUSION_ATTENTION"):
@@ -113,7 +117,9 @@ def test_another_plugin_keeps_the_slot_unless_a_kernel_is_named(omni, monkeypatc
         omni.layer()
 
 
-@pytest.mark.parametrize(("platform", "wanted"), [("npu", "torch"), ("cuda", "flash_attn")])
+@pytest.mark.parametrize(
+    ("platform", "wanted"), [("unspecified", "torch"), ("npu", "sdpa"), ("cuda", "flash_attn")]
+)
 def test_an_unavailable_kernel_warns_once_and_means_auto(omni, caplog, platform, wanted):
     omni.start("ascend", platform=platform)
     assert server(omni.layer()) == server(omni.layer(head_size=128)) == wanted
@@ -131,8 +137,17 @@ def test_a_layer_that_the_kernel_cannot_run_is_reported_when_it_is_built(omni):
 
 
 @pytest.mark.only_on("xpu")
-@pytest.mark.parametrize(("asked", "wanted"), [(None, "xpu"), ("FLASH_ATTN", "xpu"), ("TORCH_SDPA", "sdpa")])
-def test_the_real_xpu_platform_selects_us(omni, monkeypatch, asked, wanted):
+@pytest.mark.parametrize(
+    ("architecture", "asked", "wanted"),
+    [
+        (0, None, "xpu"),
+        (0, "FLASH_ATTN", "xpu"),
+        (0, "TORCH_SDPA", "sdpa"),
+        (INTEL_MAX, None, "sdpa"),
+        (INTEL_MAX, "FLASH_ATTN", "xpu"),
+    ],
+)
+def test_auto_follows_the_real_xpu_platform(omni, monkeypatch, architecture, asked, wanted):
     from vllm_omni.platforms import current_omni_platform
 
     from vllm_attn_plugin import entry_points
@@ -147,7 +162,25 @@ def test_the_real_xpu_platform_selects_us(omni, monkeypatch, asked, wanted):
 
     omni.start("xpu", auto=True)
     monkeypatch.setattr(current_omni_platform, "__class__", OnCpu)
-    monkeypatch.setattr(torch.xpu, "get_device_capability", lambda: {"architecture": 0})
+    monkeypatch.setattr(torch.xpu, "get_device_capability", lambda: {"architecture": architecture})
     monkeypatch.setenv("DIFFUSION_ATTENTION_BACKEND", asked or "auto")
     entry_points.register_diffusion()
     assert server(omni.layer()) == wanted
+
+
+@pytest.mark.only_on("ascend")
+@pytest.mark.parametrize(("mindie", "wanted"), [(False, "sdpa"), (True, "flash_attn")])
+def test_auto_gives_way_on_the_310p_and_spans_that_would_be_ignored_are_refused(
+    omni, monkeypatch, mindie, wanted
+):
+    import torch_npu
+
+    monkeypatch.setattr(torch_npu.npu, "DEVICE_NAME", "Ascend310P3")
+    omni.start(platform="npu", strict=True, mindie=mindie)
+    assert server(omni.layer()) == wanted
+    inputs, spans = random_inputs(1, 8, 8), [[(3, 6)]]
+    mask = span_mask(spans, 8, 8)
+    result = omni.attend(inputs, scale=1 / 8, full_attn_spans=spans, attn_mask=mask)
+    assert_matches(result, expected(*inputs, mask, 1 / 8))
+    with pytest.raises((NotImplementedError, ValueError), match="full_attn_spans"):
+        omni.attend(inputs, full_attn_spans=spans)

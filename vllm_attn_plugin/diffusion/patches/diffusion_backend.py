@@ -1,6 +1,7 @@
-"""Our backend stands in vllm-omni's `FLASH_ATTN` slot, and becomes the platform's default."""
+"""Our backend stands in vllm-omni's `FLASH_ATTN` slot, and in front of the platform's default."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,17 +14,18 @@ from vllm_attn_plugin.patching.wrapping import wrap
 def _backend_path(
     original: Callable[..., str], platform: type, selected_backend: str | None, *args: Any, **kwargs: Any
 ) -> str:
-    from vllm_attn_plugin.diffusion.choice import SLOT_PATH, choose, platform_name
+    from vllm_attn_plugin.diffusion import choice
 
-    choice = choose(selected_backend)
-    server = f"our {choice.kernel} kernel" if choice.kernel else "vllm-omni's own backend"
-    logger.info_once("vllm-attn-plugin: diffusion attention runs on %s, because %s.", server, choice.reason)
-    if choice.kernel is None:
-        return original(platform, selected_backend, *args, **kwargs)
-    if platform_name() == "npu":
-        # This imports MindIE-SD, whose other operators fail unless that comes before any custom one runs.
-        original(platform, selected_backend, *args, **kwargs)
-    return SLOT_PATH
+    ask_stock = partial(original, platform, selected_backend, *args, **kwargs)
+    # On an NPU this also imports MindIE-SD, whose operators fail unless that precedes any custom one.
+    stock_path = ask_stock() if choice.platform_name() in choice.VENDOR_PLATFORMS else None
+    chosen = choice.choose(selected_backend, stock_path)
+    logger.info_once("vllm-attn-plugin: diffusion attention runs on %s.", str(chosen))
+    if chosen.kernel is None:
+        return stock_path or ask_stock()
+    if chosen.keeps_stock and stock_path == choice.SDPA.get_path():
+        return choice.MENDED_SDPA_PATH
+    return choice.SLOT_PATH
 
 
 def _edit(platforms: ModuleType) -> None:
@@ -46,7 +48,7 @@ def _edit(platforms: ModuleType) -> None:
 
 PATCH = Patch(
     "diffusion_backend",
-    purpose="Diffusion layers can run on the plugin's kernels",
+    purpose="Diffusion calls that the stock backend cannot serve run on the plugin's kernels",
     reason="vllm-omni has no slot for a new backend",
     scope="vllm-omni",
     exit="Once it lets a plugin register a backend",
