@@ -14,11 +14,11 @@ def spec(head_size=64, **fields):
     return LayerSpec(**{"mask": MaskRule(), "dtype": torch.half, "kv_dtype": torch.half} | sizes | fields)
 
 
-def routed(layer, checked=True, faulty=None):
+def routed(layer, checked=True, faulty=None, cause=Cause.SELF_CHECK):
     def shape(of):
         return of.shape(TRITON, torch.device("cpu"))
 
-    faults = (Fault(TRITON, shape(faulty), "it failed"),) if faulty else ()
+    faults = (Fault(TRITON, shape(faulty), "it failed", cause),) if faulty else ()
     route = choose_route(TRITON, shape(layer), layer.features, False, faults)
     return LayerRoute.of("layer", "causal", route, checked, "you asked")
 
@@ -32,6 +32,7 @@ def test_a_route_is_reported_as_it_ends():
     assert summary(routed(spec(), faulty=spec())) == ("torch", Verdict.FAILED, "triton", Cause.SELF_CHECK)
     assert summary(routed(spec(), faulty=spec(128))) == ("triton", Verdict.PASSED, None, None)
     assert summary(routed(spec(4096))) == ("torch", Verdict.PASSED, "triton", Cause.UNSUPPORTED)
+    assert summary(routed(spec(), faulty=spec(), cause=Cause.UNSUPPORTED)) == summary(routed(spec(4096)))
 
 
 def test_ranks_share_a_row_unless_they_differ():

@@ -12,8 +12,10 @@ from vllm_attn_plugin.checks.route_table import LayerRoute, Verdict, describe, f
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.record import record_of
-from vllm_attn_plugin.kernels.route import Cause, get_kernel
+from vllm_attn_plugin.kernels.route import Cause, Route, get_kernel
 
+# Set on a stock impl whose steps with spans run on our kernel. Its value has a `route`.
+SPAN_ROUTE = "_vllm_attn_plugin_span_route"
 _VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NOT_RUN}
 
 
@@ -52,6 +54,8 @@ def layer_routes(config: VllmConfig) -> Iterator[LayerRoute]:
             kind = describe(built.spec) if built else "latent or sparse attention"
             probed = getattr(record.self_check, "probed", {})
             route = LayerRoute(name, kind, stock(backend.get_name()), _VERDICTS[probed.get(name)])
+            if spans := getattr(impl, SPAN_ROUTE, None):
+                route = _with_span_steps(route, spans.route)
         else:
             continue
         if built:
@@ -63,6 +67,13 @@ def layer_routes(config: VllmConfig) -> Iterator[LayerRoute]:
             if unavailable and not route.cause:
                 route = route._replace(asked=unavailable, cause=Cause.UNAVAILABLE)
         yield route
+
+
+def _with_span_steps(layer: LayerRoute, steps: Route) -> LayerRoute:
+    """Such a layer has passed only if both of its kernels have."""
+    ours = LayerRoute.of(layer.layer, layer.kind, steps, settings.self_check())
+    verdict = ours.verdict if ours.verdict is Verdict.FAILED else layer.verdict
+    return ours._replace(kernel=f"{layer.kernel}+{ours.kernel}", verdict=verdict)
 
 
 def _unavailable_request(config: VllmConfig) -> str | None:

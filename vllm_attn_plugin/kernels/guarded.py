@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
-from vllm_attn_plugin.kernels.route import Fault, Route, choose_route
+from vllm_attn_plugin.kernels.route import Cause, Fault, Route, choose_route
 from vllm_attn_plugin.visibility.device_batch import Batch
 
 
@@ -22,7 +22,7 @@ class ChecksTensors(Protocol):
 
 def around(route: Route, refusal: str) -> Route:
     """`route`, without the kernel that was asked for."""
-    faults = (*route.faults, Fault(route.asked, route.shape, refusal))
+    faults = (*route.faults, Fault(route.asked, route.shape, refusal, Cause.UNSUPPORTED))
     return choose_route(route.asked, route.shape, route.features, route.strict, faults)
 
 

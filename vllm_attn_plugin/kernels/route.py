@@ -41,11 +41,12 @@ class Choice(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """What the self-check found wrong. It rules the kernel out for this shape at any block size."""
+    """What a check found wrong. It rules the kernel out for this shape at any block size."""
 
     kernel: Kernel
     shape: LayerShape
     text: str
+    cause: Cause = Cause.SELF_CHECK
 
     def applies_to(self, kernel: Kernel, shape: LayerShape) -> bool:
         alike = replace(shape, device=self.shape.device, block_size=self.shape.block_size) == self.shape
@@ -74,13 +75,15 @@ class Route:
     @property
     def failed(self) -> bool:
         """Whether the self-check found any kernel on this route wrong."""
-        return any(fault.applies_to(fault.kernel, self.shape) for fault in self.faults)
+        causes = {fault.cause for fault in self.faults if fault.applies_to(fault.kernel, self.shape)}
+        return Cause.SELF_CHECK in causes
 
     @property
     def cause(self) -> Cause | None:
         if self.kernel is self.asked:
             return None
-        return Cause.SELF_CHECK if _fault(self.asked, self.shape, self.faults) else Cause.UNSUPPORTED
+        causes = (fault.cause for fault in self.faults if fault.applies_to(self.asked, self.shape))
+        return next(causes, Cause.UNSUPPORTED)
 
     @cached_property
     def cache_writer(self) -> Kernel:
