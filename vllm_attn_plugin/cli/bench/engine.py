@@ -73,7 +73,7 @@ def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -
         wait(engine.started for engine in engines.values())
         for number, cell in enumerate(cells, 1):
             result = _in_turns(cell, engines[cell.model, kernel.name], engines[cell.model, STOCK])
-            ratios = "".join(f": {peer.ratio:.3f}x" for peer in result.peers)
+            ratios = "".join(f": {result.ms:.1f} ms, {peer.ratio:.3f}x" for peer in result.peers)
             progress(f"[{number}/{len(cells)}] {cell.name}{ratios}")
             yield result
 

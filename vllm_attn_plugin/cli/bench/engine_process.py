@@ -45,7 +45,7 @@ class EngineProcess:
         return self._pool.submit(_generate, requests).result()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(wait=False, cancel_futures=True)  # each takes seconds, so let them overlap
 
 
 _llm: Any = None  # in the engine's process
@@ -55,6 +55,7 @@ def _start(model: Model, backend: str) -> None:
     global _llm
     os.environ[settings.BACKEND_VARIABLE] = settings.OFF if backend == STOCK else backend
     os.environ[settings.STRICT_VARIABLE] = "1"  # a fallback must not be timed under the kernel's name
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it warns at length of having no tokenizer
     with TemporaryDirectory() as folder:
         os.environ["VLLM_CACHE_ROOT"] = folder  # a dummy model's compilation is of no later use
         vllm = load_vllm()
