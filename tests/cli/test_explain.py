@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support import checkpoints
+from tests.support.forecasts import FORECASTS
 from tests.support.layers import plugin  # noqa: F401
 from vllm_attn_plugin import settings
 
@@ -57,6 +58,22 @@ def test_what_was_read_what_vllm_builds_and_the_outcome(explain):
     assert code == 0
     assert "mended (window): The model asks for a window of 16, and vLLM builds no window." in out
     assert "  the model asks for: causal attention, a window of 16\n  vLLM builds: causal attention\n" in out
+
+
+def test_a_model_that_vllm_cannot_build_gets_its_error_and_a_cure(explain):
+    masked = checkpoints.MODERNBERT | {"architectures": ["ModernBertForMaskedLM"]}
+    code, out, _ = explain(masked, "--runner", "pooling")
+    assert code == 1
+    assert "Cannot resolve attention scaling" in out
+    cure = out.split("--hf-overrides '")[1].split("'")[0]
+    assert "sliding encoder" in explain(masked, "--runner", "pooling", "--hf-overrides", cure).out
+
+
+@pytest.mark.parametrize("forecast", FORECASTS, ids=lambda each: f"{each.platform} {each.name}")
+def test_another_platform_is_answered_from_here(explain, forecast):
+    flags = ["--platform", forecast.platform.upper(), "--dtype", "bfloat16", "--json"]
+    layers = explain(forecast.checkpoint, *flags).data["layers"]
+    assert [(each["kernel"], *each["corrections"]) for each in layers] == forecast.treatments
 
 
 def test_an_unread_model_never_reads_as_checked(explain):

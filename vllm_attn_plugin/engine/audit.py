@@ -34,6 +34,8 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     findings: list[Finding] = []
     if reference is not None:
         asked = spec = _with_spans(config, unmended, reference)
+        if not spec.mask.bidirectional_prompt:
+            unmended = spec
         if reference.spec.mask.spans:  # even if the engine was told to keep none
             asked = replace(asked, mask=replace(asked.mask, spans=True))
         if reference.dispute:

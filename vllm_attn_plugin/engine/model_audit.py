@@ -25,9 +25,7 @@ def audit_model(config: VllmConfig) -> None:
         return
     record, reading = record_of(config), reading_of(model)
     record.reading_problem = reading.problem
-    findings = []
-    if model.is_diffusion and model.get_sliding_window():
-        findings.append(Finding("canvas_window", Outcome.DISPUTED, DISPUTES["canvas_window"]))
+    findings = [Finding(name, Outcome.DISPUTED, DISPUTES[name]) for name in _disputes(model)]
     if any(mask.spans for mask in reading.masks) and not model.is_mm_prefix_lm:
         findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
     if has_bidirectional_prompt(model) and model.is_multimodal_model:
@@ -49,6 +47,17 @@ def runs_prompt_as_span(model: ModelConfig) -> bool:
 def log_finding(finding: Finding) -> None:
     log = logger.info_once if finding.outcome is Outcome.DISPUTED else logger.warning_once
     log("vllm-attn-plugin: %s (%s). %s.", finding.outcome.value, finding.name, finding.text)
+
+
+def _disputes(model: ModelConfig) -> Iterator[str]:
+    """Those that show in no layer's arguments."""
+    if model.is_diffusion and model.get_sliding_window():
+        yield "canvas_window"
+    text = model.hf_text_config
+    if getattr(text, "attn_temperature_tuning", False) and text.floor_scale <= model.max_model_len <= 2**15:
+        chosen = "attn_temperature_tuning" in model.override_generation_config
+        if not (chosen or model.using_transformers_backend()):
+            yield "llama4_temperature"
 
 
 def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:

@@ -35,6 +35,7 @@ class EngineRecord:
     building: BuiltLayer | None = None
     model_findings: list[Finding] = field(default_factory=list)
     reading_problem: str | None = None
+    backend_is_forced: bool = False  # by the model's hook, where the user named another or none
 
     @property
     def findings(self) -> list[Finding]:

@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, kernel_of
 from vllm_attn_plugin.engine.policy import assumed_platform, current_policy, target_device
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.reference import is_sparse
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, conflict, get_kernel, report_unavailable
@@ -69,6 +70,8 @@ def _overruling(config: VllmConfig, selected: AttentionBackendEnum | None) -> Ch
             return Choice(request.kernel, f"{request.source} asks for it")
         report_unavailable(request.kernel, request.source, cause, settings.strict())
     elif selected is not None:
+        if record_of(config).backend_is_forced:
+            return Choice(None, f"vLLM forces {selected.name} for this model")
         return Choice(None, f"--attention-backend {selected.name} asks for it")
     if settings.skips(settings.ALL) and current_policy().has_stock_backend:
         return Choice(None, f"{settings.SKIP_VARIABLE}={settings.ALL} asks for it")

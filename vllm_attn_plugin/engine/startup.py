@@ -10,7 +10,8 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.model_audit import audit_model
 from vllm_attn_plugin.engine.model_rules import layer_kinds
-from vllm_attn_plugin.engine.selection import choose, is_configured, runs_our_spans
+from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.selection import choose, is_configured, runs_our_spans, treat
 from vllm_attn_plugin.engine.validation import validate
 
 
@@ -27,10 +28,12 @@ def configure(model_hooks: Callable[[VllmConfig], None], config: VllmConfig) -> 
     if spans.has_spans(config) and not settings.skips("whole_images"):
         config.scheduler_config.disable_chunked_mm_input = True  # vLLM sets it on CUDA and ROCm alone
     specs = [kind.spec for kind in layer_kinds(config)]
-    if choice.kernel and specs:
+    if any(each.kernel or each.corrections for each in (treat(config, spec) for spec in specs)):
         _run_shielded(model_hooks, config)
     else:
+        asked = config.attention_config.backend
         model_hooks(config)
+        record_of(config).backend_is_forced = config.attention_config.backend is not asked
     outgrowing = (
         spec for spec in specs if spec.mask.spans and spec.mask.window and not spec.mask.clamp_spans
     )

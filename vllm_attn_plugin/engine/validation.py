@@ -111,10 +111,11 @@ def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
 def _draft_metadata(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
     """On ROCm, the V1 runner's drafters accept only the metadata classes on a list of their own."""
     speculation = config.speculative_config
-    if not (choice.kernel and speculation and speculation.num_speculative_tokens > 1):
+    if not (choice.kernel and speculation and current_platform.is_rocm()):
         return
-    has_drafter = speculation.use_eagle() or speculation.uses_draft_model()
-    if has_drafter and current_platform.is_rocm() and not getattr(config, "use_v2_model_runner", True):
+    if getattr(config, "use_v2_model_runner", True) or speculation.num_speculative_tokens == 1:
+        return
+    if speculation.use_eagle() or speculation.uses_draft_model():
         problem = NotImplementedError(
             f"On this platform, the V1 model runner cannot draft several tokens on the {choice.kernel} "
             "kernel. Set VLLM_USE_V2_MODEL_RUNNER=1, or num_speculative_tokens to 1."

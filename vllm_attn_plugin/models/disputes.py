@@ -13,6 +13,7 @@ DISPUTES = {
     "cohere_window": "vLLM's window is one key wider than transformers', to match how Cohere trained it",
     "gemma3_long_span": "vLLM keeps an image that is longer than the window whole; transformers clamps it",
     "canvas_window": "In vLLM a canvas token sees only its window; in transformers, the whole canvas",
+    "llama4_temperature": "Up to a max_model_len of 32,768, vLLM turns off the scaling of far queries",
     "unread_window": "The checkpoint states a window, which vLLM applies and transformers never reads",
     "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
 }

@@ -1,5 +1,7 @@
 """Each outcome of a difference between a model's reference and the layers that vLLM builds."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tests.support import checkpoints as models
@@ -102,6 +104,14 @@ def test_a_dispute_keeps_vllms_answer(configure):
     assert (layer.sliding_window, outcomes(built)) == (9, {"cohere_window": "disputed"})
 
 
+def test_llama4s_temperature_is_disputed_where_vllm_turns_it_off(configure):
+    from vllm_attn_plugin.engine.record import record_of
+
+    llama4 = models.checkpoint("Llama4ForCausalLM", "llama4_text", floor_scale=64, pad_token_id=0)
+    assert [each.name for each in record_of(configure(llama4)).findings] == ["llama4_temperature"]
+    assert not record_of(configure(llama4, max_model_len=32)).findings
+
+
 def test_overrides_reach_the_reference(configure):
     built = build(configure(models.MISTRAL, hf_overrides={"sliding_window": 9}), per_layer_sliding_window=4)[
         1
@@ -162,18 +172,21 @@ def test_an_fp8_query_is_refused_as_its_layer_is_built(configure):
 
 
 def test_drafts_that_the_v1_runner_would_reject_are_refused_at_start_up(configure, monkeypatch):
-    from types import SimpleNamespace
-
     from vllm.platforms import current_platform
 
     from vllm_attn_plugin.engine.selection import choose
     from vllm_attn_plugin.engine.validation import validate
 
-    config = configure(LLAMA)
-    config.speculative_config = SimpleNamespace(num_speculative_tokens=2, use_eagle=lambda: True)
+    drafts = {
+        "model": configure(LLAMA).model_config.model,
+        "method": "draft_model",
+        "num_speculative_tokens": 2,
+    }
+    config = configure(LLAMA, speculative_config=drafts)
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda platform: True)
-    monkeypatch.setattr(type(config), "use_v2_model_runner", False, raising=False)
-    with pytest.raises(NotImplementedError, match="SKIP=draft_metadata"):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    has_v1_runner = hasattr(type(config), "use_v2_model_runner")
+    with pytest.raises(NotImplementedError, match="SKIP=draft_metadata") if has_v1_runner else nullcontext():
         validate(config, choose(config))
 
 

@@ -24,8 +24,8 @@ TIME_LIMIT = 120.0  # seconds
 @dataclass(frozen=True)
 class DryBuild:
     record: EngineRecord = field(default_factory=EngineRecord)
-    refusal: str | None = None  # of the plugin
-    failure: str | None = None  # of anything else
+    refusal: str | None = None  # that start-up would give too
+    failure: str | None = None  # which may be this host's alone
 
 
 def dry_build(config: VllmConfig) -> DryBuild:
@@ -61,6 +61,22 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         except Exception as error:
             if hasattr(error, "refusal_name"):
                 return DryBuild(refusal=str(error))
+            # vLLM's checks of a model in transformers' code depend on no device.
+            if isinstance(error, ValueError) and config.model_config.using_transformers_backend():
+                return DryBuild(refusal=f"{one_line(error, 600)}{_native_class_advice(config)}")
             return DryBuild(failure=one_line(error, 600))
     record = record_of(config)
     return DryBuild(EngineRecord(layers=record.layers, model_findings=record.model_findings))
+
+
+def _native_class_advice(config: VllmConfig) -> str:
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    model = config.model_config
+    if (
+        name := MODEL_MAPPING_NAMES.get(model.hf_config.model_type)
+    ) not in model.registry.get_supported_archs():
+        return ""
+    return (
+        f""" vLLM has its own class for this model: pass --hf-overrides '{{"architectures": ["{name}"]}}'."""
+    )
