@@ -1,5 +1,8 @@
 """What a layer costs, counted through the stand-in."""
 
+from dataclasses import replace
+from math import prod
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -7,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from tests.support.lowering import lowered
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.ascend import operators
+from vllm_attn_plugin.kernels.ascend import alibi, operators
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
@@ -115,6 +118,58 @@ def test_every_call_shares_one_mask(npu):
         run_layer(plan, inputs)
     (mask,) = {arguments["atten_mask"] for _, arguments in npu.calls} - {None}
     assert (mask.shape, mask.dtype) == ((2048, 2048), torch.bool)
+
+
+def as_vllm_ascend_lays_them(inputs):
+    """Each block of keys is followed by its values."""
+    key, value = torch.stack([inputs.key, inputs.value], 1).unbind(1)
+    return replace(inputs, key=key, value=value)
+
+
+@pytest.mark.parametrize(
+    "arrange", [lambda inputs: inputs, as_vllm_ascend_lays_them], ids=["apart", "by block"]
+)
+@pytest.mark.parametrize(
+    ("options", "operator"),
+    [
+        ({"head_size": 512}, "_npu_paged_attention"),
+        ({"softcap": 2.0}, "flash_attention"),
+        ({"alibi": True}, "npu_fused_infer_attention_score_v2"),
+    ],
+    ids=["large heads", "soft cap", "ALiBi"],
+)
+def test_decoding_and_drafts_are_one_call_that_copies_no_key(npu, arrange, options, operator):
+    plan, inputs = prepare(Case("decode", batch([(1, 300), (4, 130), (1, 1)]), **options))
+    inputs = arrange(inputs)
+    assert run_layer(plan, inputs).most_elements < inputs.key[0].numel() * 2
+    ((name, arguments),) = npu.calls
+    assert name == operator
+    assert (arguments.get("key") or arguments["key_cache"]).address == inputs.key.data_ptr()
+
+
+def test_beside_a_prompt_with_large_heads_only_its_own_keys_are_copied(npu):
+    run_layer(*prepare(Case("mixed", batch([(1, 300), (20, 40), (2, 200)]), head_size=512)))
+    prompt, decoding = (arguments for _, arguments in npu.calls)
+    assert (prompt["key"].shape[0], decoding["query"].shape[0]) == (40, 3)
+
+
+def test_large_heads_are_copied_on_a_chip_without_the_paged_operator(npu, monkeypatch):
+    monkeypatch.setattr(npu.npu, "DEVICE_NAME", "Ascend950DT")
+    run_layer(*prepare(Case("decode", batch([(1, 300)]), head_size=512)))
+    assert [call.operator for call in npu.calls] == ["npu_fusion_attention"]
+
+
+def test_only_decoding_gives_flash_attn_npu_a_tiling(npu):
+    for lengths in ([(1, 300), (16, 20)], [(1, 300), (17, 20)]):
+        run_layer(*prepare(Case("capped", batch(lengths), softcap=2.0)))
+    assert [arguments["tiling"] is not None for _, arguments in npu.calls] == [True, False]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_bias_stays_within_its_budget(npu, monkeypatch, causal):
+    monkeypatch.setattr(alibi, "MAX_BIAS_ELEMENTS", 2**14)
+    run_layer(*prepare(Case("long", batch([(200, 300), (16, 250), (3, 3)], causal=causal), alibi=True)))
+    assert max(prod(arguments["pse_shift"].shape) for _, arguments in npu.calls) <= 2**14
 
 
 def test_a_cache_that_the_operator_cannot_read_costs_a_copy_of_the_keys_in_use(npu):

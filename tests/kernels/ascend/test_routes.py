@@ -39,6 +39,26 @@ def test_the_training_operator_starts_where_the_inference_one_ends(npu, layout, 
     assert [call.operator for call in npu.calls] == [operator]
 
 
+@pytest.mark.parametrize(
+    ("batch", "mode"),
+    [
+        ((Visibility(1, 150), Visibility(1, 3)), 0),
+        ((Visibility(1, 150), Visibility(2, 3)), 3),
+        ((Visibility(1, 150, window=9),), 4),
+    ],
+)
+def test_decoding_drops_the_mask_which_would_keep_it_from_canns_kernel(npu, batch, mode):
+    run(Case("decode", batch))
+    ((_, arguments),) = npu.calls
+    assert (arguments["sparse_mode"], arguments["atten_mask"] is None) == (mode, mode == 0)
+    assert not arguments["return_softmax_lse"]
+
+
+def test_a_windowed_span_reaches_no_further_than_its_rows(npu):
+    run(Case("spans", (Visibility(60, 60, window=30, spans=((5, 12), (20, 45))),)))
+    assert sorted(arguments["next_tokens"] for _, arguments in npu.calls) == [0, 25]
+
+
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float16, 4096), (torch.float32, 1024)])
 def test_one_sequence_too_many_makes_a_second_call(npu, dtype, most):
     value = torch.randn(most + 1, 1, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
@@ -69,7 +89,12 @@ def test_a_sequence_that_the_training_operator_cannot_hold_is_refused(monkeypatc
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"softcap": 2.0}, "soft cap"), ({"alibi": True}, "ALiBi"), ({"head_size": 784}, "up to 768")],
+    [
+        ({"softcap": 2.0, "sinks": True}, "soft cap together with sinks"),
+        ({"softcap": 2.0, "head_size": 72}, "soft cap for paged float16 layers"),
+        ({"alibi": True}, "ALiBi together with a window"),
+        ({"head_size": 784}, "up to 768"),
+    ],
 )
 def test_what_no_operator_does_runs_on_torch_with_one_warning_or_fails(npu, caplog, options, cause):
     case = Case("fallback", BATCH, **options)

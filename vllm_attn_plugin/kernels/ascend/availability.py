@@ -2,10 +2,12 @@
 
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
 OPERATORS = ("npu_fused_infer_attention_score_v2", "npu_fusion_attention", "npu_scatter_pa_kv_cache")
+FLASH_MODULE = "flash_attn_npu_3"
 
 
 def why_unavailable(device: torch.device) -> str | None:
@@ -18,10 +20,33 @@ def why_unavailable(device: torch.device) -> str | None:
         return f"torch-npu's operators do not run on {device.type} tensors"
     if torch_npu.npu.device_count() == 0:
         return "torch-npu finds no NPU; check the driver and ASCEND_RT_VISIBLE_DEVICES"
-    # Without an index, torch-npu would initialise the device to learn which one is current.
-    if "310P" in (chip := torch_npu.npu.get_device_name(device.index or 0)).upper():
+    if "310P" in (chip := _chip(device)).upper():
         return f"the Ascend 310P ({chip}) lacks the fused attention operators of the A2 and A3 chips"
     return None
+
+
+def why_no_softcap(device: torch.device) -> str | None:
+    """Importing flash-attn-npu would initialise the device, so this only looks for it."""
+    if find_spec(FLASH_MODULE) is None:
+        return "no torch-npu attention operator takes one, and flash-attn-npu is not installed"
+    if "950" in (chip := _chip(device)):
+        return f"flash-attn-npu has none on this chip, {chip}"
+    return None
+
+
+def has_paged_operator(device: torch.device) -> bool:
+    """It comes with the NNAL package, for the A2 and A3 chips."""
+    if _import_failure():  # asked about another host, where vllm-ascend requires NNAL
+        return True
+    return hasattr(torch.ops.atb, "_npu_paged_attention") and "950" not in _chip(device)
+
+
+def _chip(device: torch.device) -> str:
+    """Empty on a host that has none."""
+    if _import_failure() or (npu := import_module("torch_npu").npu).device_count() == 0:
+        return ""
+    # Without an index, torch-npu would initialise the device to learn which one is current.
+    return npu.get_device_name(device.index or 0)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from vllm_attn_plugin.kernels.ascend import limits
-from vllm_attn_plugin.kernels.ascend.availability import why_unavailable
+from vllm_attn_plugin.kernels.ascend.availability import why_no_softcap, why_unavailable
 from vllm_attn_plugin.kernels.ascend.lowering import lower
 from vllm_attn_plugin.kernels.ascend.operators import scatter
 from vllm_attn_plugin.kernels.base import Kernel
@@ -16,13 +16,17 @@ from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
 from vllm_attn_plugin.visibility.pieces import NOT_PIECES
 
+# Each of these has a call of its own, which cannot do what is listed.
+_NOT_TOGETHER = {
+    Feature.SOFTCAP: (Feature.ALIBI, Feature.SINKS, Feature.VALUE_SIZE),
+    Feature.ALIBI: (Feature.WINDOW, Feature.SINKS, Feature.VALUE_SIZE),
+}
+
 
 class AscendKernel(Kernel):
     name = "ascend"
     default_on = ("npu",)
     lacks: ClassVar[Mapping[Feature, str]] = {
-        Feature.SOFTCAP: "no torch-npu attention operator takes one",
-        Feature.ALIBI: "torch-npu's inference operator takes no bias for packed queries",
         Feature.FP8: "torch-npu's attention operators do not read fp8 on A2 and A3 chips",
         **NOT_PIECES,
     }
@@ -41,6 +45,13 @@ class AscendKernel(Kernel):
             return "its only unequal head sizes are keys of {} with values of {}, in half precision".format(
                 *limits.UNEQUAL_SIZES
             )
+        if Feature.SOFTCAP in features and (reason := why_no_softcap(layer.device)):
+            return f"it lacks soft cap: {reason}"
+        for feature in filter(features.__contains__, _NOT_TOGETHER):
+            if not limits.suits_inference(layer):
+                return f"it lacks {feature.value} for {layer}, which torch-npu's inference operator refuses"
+            for other in filter(features.__contains__, _NOT_TOGETHER[feature]):
+                return f"it lacks {feature.value} together with {other.value}"
         return super().refusal(layer, features)
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:

@@ -9,6 +9,7 @@ from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.batch import Ints, starts_of
 from vllm_attn_plugin.visibility.pieces import Band, Pieces
 
+HALF = (torch.float16, torch.bfloat16)
 MAX_HEADS = 256
 MAX_HEAD_SIZE = 768
 # The one pair of unequal key and value sizes that the inference operator takes.
@@ -21,15 +22,24 @@ BLOCK_SIZES = (128, 256, 384, 512)
 
 
 def suits_inference(layer: LayerShape) -> bool:
-    """Whether the inference operator, the only one that reads pages, takes this layer."""
+    """Whether the inference operator takes this layer's dtype and heads."""
     return (
-        layer.dtype in (torch.float16, torch.bfloat16)
+        layer.dtype in HALF
         and layer.head_size % 16 == 0
         and layer.head_size <= 256
         and (layer.value_size == layer.head_size or (layer.head_size, layer.value_size) == UNEQUAL_SIZES)
         and layer.group <= 64
         and layer.num_kv_heads * layer.head_size <= 65535
     )
+
+
+def reads_pages(layer: LayerShape) -> bool:
+    return layer.block_size in BLOCK_SIZES and suits_inference(layer)
+
+
+def takes_strides(layer: LayerShape) -> bool:
+    """Whether this layer's call allows a stride between blocks. Only the plain one does."""
+    return suits_inference(layer) and not (layer.softcap or layer.alibi)
 
 
 def has_dense_blocks(*caches: torch.Tensor) -> bool:

@@ -7,9 +7,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend import large_heads, limits
+from vllm_attn_plugin.kernels.ascend.alibi import bias_calls
+from vllm_attn_plugin.kernels.ascend.large_heads import LargeHeadCall
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall, TrainingCall
 from vllm_attn_plugin.kernels.ascend.packing import PackedKeys
+from vllm_attn_plugin.kernels.ascend.pages import Pages, block_step
+from vllm_attn_plugin.kernels.ascend.rows import short_and_long, single_rows
+from vllm_attn_plugin.kernels.ascend.softcap import CappedCall
 from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Operands, Rearranged
 from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows
 from vllm_attn_plugin.kernels.shape import LayerShape
@@ -20,9 +25,13 @@ from vllm_attn_plugin.visibility.pieces import Pieces, to_pieces
 def lower(batch: HostBatch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
     if not (groups := to_pieces(batch)):
         return NoKeys()
-    if block_table is None or layer.block_size not in limits.BLOCK_SIZES or not limits.suits_inference(layer):
-        return _over_packed_keys(batch, groups, layer, block_table)
-    return InPlaceIfDense(_over_pages(batch, groups, layer, block_table), (batch, groups, layer, block_table))
+    if block_table is not None:
+        source = (batch, groups, layer, block_table)
+        if limits.reads_pages(layer):
+            return InPlaceIfDense(_over_pages(*source), source, limits.takes_strides(layer))
+        if large_heads.suits(layer) and (in_place := _decoding_large_heads(*source)):
+            return InPlaceIfDense(in_place, source, takes_strides=False)
+    return _over_packed_keys(batch, groups, layer, block_table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,25 +40,64 @@ class InPlaceIfDense(Lowering):
 
     in_place: Lowering
     source: tuple[HostBatch, list[Pieces], LayerShape, torch.Tensor] = field(repr=False)
+    takes_strides: bool  # on the block axis
 
     @cached_property
     def copying(self) -> Lowering:
         return _over_packed_keys(*self.source)
 
     def run(self, operands: Operands) -> None:
-        is_dense = limits.has_dense_blocks(operands.key, operands.value)
-        (self.in_place if is_dense else self.copying).run(operands)
+        is_readable = limits.has_dense_blocks if self.takes_strides else block_step
+        (self.in_place if is_readable(operands.key, operands.value) else self.copying).run(operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Lowering):
+    """`first` zeroes the rows that are not its own, and `second` fills some of those."""
+
+    first: Lowering
+    second: PieceCalls
+
+    def run(self, operands: Operands) -> None:
+        self.first.run(operands)
+        self.second.run(operands)
 
 
 def _over_pages(
     batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor
 ) -> Lowering:
-    calls = [
-        (part, InferenceCall.of(part, layer, block_rows(block_table, part).contiguous()))
-        for pieces in groups
-        for part in limits.split(pieces, limits.MAX_INFERENCE_SEQUENCES)
-    ]
+    calls = [call for pieces in groups for call in _paged_calls(pieces, layer, block_table)]
     return PieceCalls.of(batch, calls, layer.device)
+
+
+def _paged_calls(pieces: Pieces, layer: LayerShape, table: torch.Tensor) -> Iterator[tuple[Pieces, Call]]:
+    if layer.alibi:
+        yield from bias_calls(pieces, layer, table)
+        return
+    for part in limits.split(pieces, limits.MAX_INFERENCE_SEQUENCES):
+        if layer.softcap:
+            yield part, CappedCall.of(part, layer, table)
+        else:
+            yield part, InferenceCall.of(part, layer, block_rows(table, part).contiguous())
+
+
+def _decoding_large_heads(
+    batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor
+) -> Lowering | None:
+    """Only the keys of the sequences that prefill are copied. None if all do."""
+    short, long = zip(*map(short_and_long, groups), strict=True)
+    calls = [
+        (part, LargeHeadCall(Pages.of(block_table, part, layer), LargeHeadCall.lengths_of(part.key_lens)))
+        for pieces in filter(len, short)
+        for part in limits.split(single_rows(pieces), limits.MAX_INFERENCE_SEQUENCES)
+    ]
+    if not calls:
+        return None
+    decoding = PieceCalls.of(batch, calls, layer.device)
+    if not (prefilling := list(filter(len, long))):
+        return decoding
+    prompts = _over_packed_keys(batch, prefilling, layer, block_table)
+    return Joined(prompts, replace(decoding, has_blind_rows=False))
 
 
 def _over_packed_keys(
@@ -57,10 +105,12 @@ def _over_packed_keys(
 ) -> Lowering:
     overlapping = np.bincount(np.concatenate([pieces.sequence for pieces in groups])).max() > 1
     too_long = batch.key_lens.max() > limits.MAX_TOKENS
-    keys = PackedKeys(batch, groups, layer, block_table, by_band=not (overlapping or too_long))
-    if (overlapping or too_long) and limits.suits_inference(layer):
+    wants_pages = overlapping or too_long or layer.softcap or layer.alibi
+    keys = PackedKeys(batch, groups, layer, block_table, by_band=not wants_pages)
+    if wants_pages and limits.suits_inference(layer):
         pages = ScratchPages.of(replace(batch, key_lens=keys.lengths), limits.BLOCK_SIZE, layer.device)
-        return Rearranged(keys, Rearranged(pages, _over_pages(batch, keys.groups, layer, pages.block_table)))
+        paged = replace(layer, block_size=limits.BLOCK_SIZE)
+        return Rearranged(keys, Rearranged(pages, _over_pages(batch, keys.groups, paged, pages.block_table)))
     if (longest := keys.lengths.max()) > limits.MAX_TOKENS:
         raise ValueError(
             f"For this dtype and head size, the ascend kernel takes {limits.MAX_TOKENS} keys in a sequence, "

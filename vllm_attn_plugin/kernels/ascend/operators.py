@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_attn_plugin.kernels.ascend.task import Launch, Task
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Band, Pieces
+from vllm_attn_plugin.visibility.batch import Ints
+from vllm_attn_plugin.visibility.pieces import CAUSAL, FULL, Pieces
 
 MASK_SIZE = 2048
 NO_LIMIT = 2**31 - 1
@@ -27,28 +29,46 @@ class InferenceCall(NamedTuple):
         arguments |= {"num_query_heads": layer.num_heads, "num_key_value_heads": layer.num_kv_heads}
         if isinstance(keys, slice):
             return cls(keys, arguments)
-        # With pages, and only then, key lengths are not cumulative.
-        return cls(None, arguments | {"block_table": keys, "actual_seq_kvlen": pieces.key_lens.tolist()})
+        return cls(None, arguments | {"block_table": keys} | cls.lengths_of(pieces.key_lens))
+
+    @staticmethod
+    def lengths_of(key_lens: Ints) -> dict[str, Any]:
+        """With pages, and only then, key lengths are not cumulative."""
+        return {"actual_seq_kvlen": key_lens.tolist()}
 
     def attend(self, operands: Operands) -> torch.Tensor:
-        query, key, value, _, scoring = operands
+        result, log_sum_exp = torch.ops.npu.npu_fused_infer_attention_score_v2(**self._with(operands))
+        return _with_sinks(result, log_sum_exp, operands.scoring.sinks)
+
+    def capture(self, operands: Operands, launch: Launch) -> None:
+        out, sinks = operands.out, operands.scoring.sinks
+        log_sum_exp = None if sinks is None else out.new_empty(*out.shape[:2], 1, dtype=torch.float32)
+        launch(Task.of_inference(self._with(operands), out, log_sum_exp))
+        _with_sinks(out, log_sum_exp, sinks)
+
+    def _with(self, operands: Operands) -> dict[str, Any]:
+        key, value, scoring = operands.key, operands.value, operands.scoring
         if self.keys is None:  # A cache with four axes would be read as head-major.
             block_size, key, value = key.shape[1], key.flatten(2), value.flatten(2)
         else:
             block_size, key, value = 0, key[self.keys], value[self.keys]
-        result, log_sum_exp = torch.ops.npu.npu_fused_infer_attention_score_v2(
-            query.contiguous(),
-            key,
-            value,
-            block_size=block_size,
-            softmax_scale=scoring.scale,
-            return_softmax_lse=scoring.sinks is not None,
-            **self.arguments,
-        )
-        if scoring.sinks is None:
-            return result
-        # The operator's own sinks need bfloat16 and one of two head sizes. A sink only scales a row.
-        return result.mul_(torch.sigmoid(log_sum_exp - scoring.sinks[:, None]))
+        return self.arguments | {
+            "query": operands.query.contiguous(),
+            "key": key,
+            "value": value,
+            "block_size": block_size,
+            "softmax_scale": scoring.scale,
+            "return_softmax_lse": scoring.sinks is not None,
+        }
+
+
+def _with_sinks(
+    result: torch.Tensor, log_sum_exp: torch.Tensor | None, sinks: torch.Tensor | None
+) -> torch.Tensor:
+    """The operator's own sinks need bfloat16 and one of two head sizes. A sink only scales a row."""
+    if sinks is None or log_sum_exp is None:
+        return result
+    return result.mul_(torch.sigmoid(log_sum_exp - sinks[:, None]))
 
 
 class TrainingCall(NamedTuple):
@@ -92,18 +112,25 @@ def _shared_arguments(pieces: Pieces, layer: LayerShape, left_name: str, right_n
         "input_layout": "TND",  # the only one in which a single row still honours its window
         "actual_seq_qlen": pieces.query_lens.cumsum().tolist(),
         "actual_seq_kvlen": pieces.key_lens.cumsum().tolist(),
-        "sparse_mode": (mode := _sparse_mode(pieces.band)),
+        "sparse_mode": (mode := _sparse_mode(pieces)),
     }
     if mode != UNMASKED_MODE:
         arguments["atten_mask"] = _compressed_mask(layer.device)
     if mode == BAND_MODE:
-        for name, reach in zip((left_name, right_name), pieces.band, strict=True):
-            arguments[name] = NO_LIMIT if reach is None else min(reach, NO_LIMIT)
+        left, right = pieces.band
+        arguments[left_name] = NO_LIMIT if left is None else min(left, NO_LIMIT)
+        # As many keys as rows reach the last key. CANN has a branch for no limit, which vllm-ascend never
+        # takes, and which seems to lack a synchronisation.
+        rows = int(pieces.query_lens.max())
+        arguments[right_name] = rows if right is None else min(right, rows)
     return arguments
 
 
-def _sparse_mode(band: Band) -> int:
-    return {FULL: UNMASKED_MODE, CAUSAL: CAUSAL_MODE}.get(band, BAND_MODE)
+def _sparse_mode(pieces: Pieces) -> int:
+    # Single rows see all their keys, and only without a mask does CANN run its kernel for decoding.
+    if pieces.band == FULL or (pieces.band == CAUSAL and pieces.query_lens.max() == 1):
+        return UNMASKED_MODE
+    return CAUSAL_MODE if pieces.band == CAUSAL else BAND_MODE
 
 
 @cache

@@ -1,23 +1,31 @@
 """What vllm-ascend's allocator, runner and connectors ask of a backend, beyond what vLLM's do."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 from vllm_attn_plugin.engine.backend import PluginBackend
 from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.policy import KVCache
 from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.ascend.graphs import rewrite_tilings
 from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
+from vllm_attn_plugin.kernels.ascend.softcap import load_scheduler
 from vllm_attn_plugin.kernels.route import get_kernel
-from vllm_attn_plugin.platforms.ascend import step_fields
+from vllm_attn_plugin.platforms.ascend import full_graphs, step_fields
+from vllm_attn_plugin.platforms.ascend.step import AclGraph, NpuStep
 from vllm_attn_plugin.platforms.ascend.stock import ACCEPT_STOCK
+
+_STOCK_IMPL = "AscendAttentionBackendImpl"
 
 
 class NpuImpl(PluginImpl):
@@ -28,9 +36,11 @@ class NpuImpl(PluginImpl):
         self._notify_written: Callable[[], None] = lambda: None
         self._transfer_window: Callable[[], AbstractContextManager] = nullcontext
         if config is not None and config.kv_transfer_config is not None:
-            from vllm_ascend.attention.attention_v1 import attention_transfer_window, notify_kv_cache_written
-
-            self._notify_written, self._transfer_window = notify_kv_cache_written, attention_transfer_window
+            stock = import_module("vllm_ascend.attention.attention_v1")
+            self._notify_written = stock.notify_kv_cache_written
+            self._transfer_window = getattr(stock, "attention_transfer_window", None) or partial(
+                _after, stock.record_attention_compute_start
+            )
 
     def forward(
         self,
@@ -50,6 +60,13 @@ class NpuImpl(PluginImpl):
             return super().forward(layer, query, key, value, kv_cache, attn_metadata, *args, **kwargs)
 
 
+@contextmanager
+def _after(signal: Callable[[], None]) -> Iterator[None]:
+    """vllm-ascend 0.23 signals only the start of attention."""
+    signal()
+    yield
+
+
 class NpuMetadataBuilder(PluginMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
@@ -63,10 +80,28 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
                     f"reads. Use one that does not, or {ACCEPT_STOCK}."
                 )
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._graph = AclGraph(next(iter(layer_names), ""))
+        self._host_lengths_are_corrected = _corrects_host_lengths(vllm_config)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        for impl in _impls(vllm_config):
+            if not isinstance(impl, PluginImpl):
+                continue
+            if impl.route.failed or full_graphs.why_not(vllm_config, impl.kernel.name, impl.spec):
+                return AttentionCGSupport.NEVER
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
+        step = super().build_for_cudagraph_capture(common_attn_metadata)
+        assert isinstance(step, NpuStep)
+        if self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            step.graph = self._graph
+        return step
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Step:
+    ) -> NpuStep:
         common = copy(common_attn_metadata)  # other builders share it
         for name, value in step_fields.fields(self.vllm_config.model_config).items():
             setattr(common, name, value)
@@ -74,7 +109,31 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
         starts = common.query_start_loc_cpu.numpy()[: common.num_reqs]
         common.num_reqs = int(starts.searchsorted(common.num_actual_tokens))
         common.slot_mapping = common.slot_mapping[: common.num_actual_tokens]
-        return super().build(common_prefix_len, common, fast_build)
+        corrected = common.seq_lens_cpu if self._host_lengths_are_corrected else None
+        if corrected is not None:
+            common.seq_lens_cpu_upper_bound = corrected
+        fields = vars(super().build(common_prefix_len, common, fast_build))
+        step = NpuStep(**fields, decode_rows=1 + self.vllm_config.num_speculative_tokens)
+        if corrected is not None:
+            step.batch = replace(step.batch, bounds_are_exact=True)
+        rewrite_tilings(self._graph.tilings, step.batch)
+        return step
+
+
+def _impls(config: VllmConfig) -> list[Any]:
+    layers = config.compilation_config.static_forward_context.values()
+    return [layer.impl for layer in layers if hasattr(layer, "impl")]
+
+
+def _corrects_host_lengths(config: VllmConfig) -> bool:
+    """Whether the runner takes rejected drafts off `seq_lens_cpu`, which spares us a wait for the device.
+
+    It does for its plain backend. Beside others, which read the device's lengths, it may not.
+    """
+    model = config.model_config
+    if not config.num_speculative_tokens or model.is_hybrid or model.is_encoder_decoder:
+        return False
+    return all(isinstance(impl, PluginImpl) or type(impl).__name__ == _STOCK_IMPL for impl in _impls(config))
 
 
 class NpuBackend(PluginBackend):
@@ -106,6 +165,12 @@ class NpuBackend(PluginBackend):
 
 class AscendImpl(NpuImpl):
     kernel = get_kernel("ascend")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.logits_soft_cap and self.route.kernel is self.kernel:
+            with suppress(Exception):  # the self-check meets the same error, reports it, and falls back
+                load_scheduler(self.route.shape)
 
 
 class AscendBackend(NpuBackend):

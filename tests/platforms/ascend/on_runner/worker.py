@@ -8,6 +8,7 @@ from vllm_ascend.ascend_config import init_ascend_config
 from vllm_ascend.ops.triton.sample import categorical_sample
 from vllm_ascend.utils import adapt_patch
 from vllm_ascend.worker.v2.sample import logprob
+from vllm_ascend.worker.v2.spec_decode import rejection_sampler_utils
 
 from vllm_attn_plugin.platforms.cpu.worker import CpuWorker
 
@@ -15,6 +16,17 @@ adapt_patch()
 # Triton's interpreter cannot run this kernel, and every test is greedy.
 categorical_sample._categorical_sample = lambda logits, *args, **kwargs: logits.argmax(-1)
 logprob._LOG_SOFTMAX_VOCAB_BLOCK = 2**14  # the interpreter needs a power of two
+
+
+def _resample_greedily(sampled, num_sampled, target_logits, _, __, ___, logit_starts, *args, **kwargs):
+    """After the accepted drafts comes the target's best token. The interpreter cannot run this kernel."""
+    accepted = num_sampled.long()
+    best = target_logits[logit_starts[:-1] + accepted].argmax(-1)
+    sampled[torch.arange(len(sampled)), accepted] = best.to(sampled.dtype)
+    num_sampled += 1
+
+
+rejection_sampler_utils.resample = _resample_greedily
 
 
 class Worker(CpuWorker):

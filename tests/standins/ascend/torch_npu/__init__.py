@@ -1,7 +1,7 @@
 """A strict CPU stand-in for torch-npu's attention operators. It is no evidence about an NPU's speed.
 
 Calls pass through the real wheel's schemas, are checked against the vendor's limits (`limits`), and
-are computed from the vendor's contract (`behaviour`). Only the TND layout is modelled; an argument
+are computed from the vendor's contract (`behaviour`). TND is modelled, and BSND over pages; an argument
 that is not modelled raises. It does not create `torch.npu`, so no library takes this host for an NPU.
 
 `calls` lists the operators that ran, as `(operator, arguments)`. Clear it before counting.

@@ -28,6 +28,15 @@ def sink_logits(sinks):
     return sinks
 
 
+def biased(scores, bias):
+    """`pse_shift` is added after the scale."""
+    return scores + bias
+
+
+def capped(scores, softcap):
+    return softcap * torch.tanh(scores / softcap)
+
+
 def log_sum_exp(row_max, row_sum):
     """The inference operator's second result. A row with no keys gets plus infinity."""
     return torch.where(row_sum > 0, row_max + row_sum.log(), torch.inf)
@@ -39,8 +48,11 @@ def store(rows, cache, slots):
     cache[slots[real] // cache.shape[1], slots[real] % cache.shape[1]] = rows[real]
 
 
-def attend(query, read, key_len, scale, sinks, sparse_mode, mask, pre_tokens, next_tokens):
-    """One sequence's output, row maxima and row sums. `read(keys)` gives its keys and values."""
+def attend(query, read, key_len, scale, sinks, sparse_mode, mask, pre_tokens, next_tokens, adjust=None):
+    """One sequence's output, row maxima and row sums. `read(keys)` gives its keys and values.
+
+    `adjust(scores, rows, keys)` changes the scaled scores, which are (KV heads, group, rows, keys).
+    """
     out, sinks = torch.zeros(query.shape), sink_logits(sinks)
     row_max, row_sum = torch.zeros(2, *query.shape[:2])
     reach = band(sparse_mode, mask, pre_tokens, next_tokens)
@@ -55,6 +67,8 @@ def attend(query, read, key_len, scale, sinks, sparse_mode, mask, pre_tokens, ne
         keys = torch.arange(low, high)
         key, value = (tensor.float().transpose(0, 1)[:, None] for tensor in read(keys))
         scores = query[rows].float().transpose(0, 1).unflatten(0, (len(key), -1)) @ key.mT * scale
+        if adjust is not None:
+            scores = adjust(scores, rows, keys)
         if reach is not None:
             ahead = keys - torch.arange(rows.start, rows.stop)[:, None] - offset
             scores.masked_fill_(

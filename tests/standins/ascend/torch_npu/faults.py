@@ -19,6 +19,8 @@ FAULTS = {
         "sink_logits": lambda sinks: None,
         "log_sum_exp": lambda row_max, row_sum: torch.full_like(row_max, torch.inf),
     },
+    "dropped bias": {"biased": lambda scores, bias: scores},
+    "dropped soft cap": {"capped": lambda scores, softcap: scores},
     "wrong cache write": {"store": lambda rows, cache, slots: store(rows.roll(1, 0), cache, slots)},
     "padding written to the last slot": {
         "store": lambda rows, cache, slots: store(rows, cache, slots % (cache.shape[0] * cache.shape[1]))

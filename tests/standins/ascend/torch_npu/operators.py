@@ -13,6 +13,7 @@ def npu_fused_infer_attention_score_v2(
     query,
     key,
     value,
+    pse_shift,
     atten_mask,
     actual_seq_qlen,
     actual_seq_kvlen,
@@ -28,6 +29,13 @@ def npu_fused_infer_attention_score_v2(
     block_size,
     return_softmax_lse,
 ):
+    if input_layout == "BSND":
+        if block_table is None or learnable_sink is not None or return_softmax_lse or sparse_mode:
+            raise NotImplementedError("In BSND, the stand-in models only pages, a bias and a full mask.")
+        require(query.dim() == 4 and query.shape[2] == num_query_heads, "a BSND query is (B, S, N, D)")
+        pages = (key, value, block_table, block_size, num_key_value_heads, actual_seq_kvlen)
+        return _over_padded_rows(query, *pages, softmax_scale, pse_shift, atten_mask), torch.empty(0)
+    require(pse_shift is None, "TND takes no pse_shift")
     limits.check_query(query, key, value, input_layout, num_query_heads, HALF)
     head_size, kv_heads = query.shape[2], num_key_value_heads
     require(head_size % 16 == 0 and head_size <= 256, f"head size {head_size} is not supported in TND")
@@ -120,6 +128,35 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, ca
         require((slots < cache.shape[0] * cache.shape[1]).all(), "a slot lies outside the cache")
         limits.check_cache_strides(cache)
         behaviour.store(rows, cache, slot_mapping.long())
+
+
+def _over_padded_rows(query, key, value, block_table, block_size, kv_heads, key_lens, scale, bias, mask):
+    count, rows, heads, head_size = query.shape
+    limits.check_query(query.flatten(0, 1), key, value, "TND", heads, HALF)
+    limits.check_pages(key, block_table, block_size, kv_heads, head_size, key_lens)
+    require(key.dim() == 3 and key.is_contiguous() and value.is_contiguous(), "BSND needs a contiguous cache")
+    require(head_size % 16 == 0 and len(key_lens) == count, "head sizes go by 16s, and lengths by sequence")
+    keys = block_table.shape[1] * block_size
+    for name, given, width, dtype in (("pse_shift", bias, heads, query.dtype), ("mask", mask, 1, torch.bool)):
+        if given is not None:
+            require(given.shape == (count, width, rows, keys), f"{name} must span the whole block table")
+            require(given.dtype == dtype and given.is_contiguous(), f"{name} must be contiguous {dtype}")
+
+    def adjust(sequence, scores, rows, keys):
+        if bias is not None:
+            scores = behaviour.biased(scores, bias[sequence][:, rows, keys].view(scores.shape))
+        if mask is None:
+            return scores
+        return scores.masked_fill(behaviour.hides(mask[sequence, 0][rows, keys]), -torch.inf)
+
+    pages, unmasked = [cache.unflatten(2, (kv_heads, -1)) for cache in (key, value)], (0, None, 0, 0)
+    results = [
+        behaviour.attend(
+            query[n], page_reader(pages, row), length, scale, None, *unmasked, partial(adjust, n)
+        )
+        for n, (row, length) in enumerate(zip(block_table, key_lens, strict=False))
+    ]
+    return torch.stack([result[0] for result in results])
 
 
 def _in_use(cumulative):

@@ -1,4 +1,4 @@
-"""vllm-ascend's own check of the configuration keeps our backend's name, and leaves us out of graphs."""
+"""vllm-ascend's own check of the configuration keeps our backend's name, and a graph mode that we fit."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -8,16 +8,16 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm_attn_plugin.engine.backend_names import kernel_of
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_rules import layer_kinds
-from vllm_attn_plugin.engine.selection import choose
+from vllm_attn_plugin.engine.selection import treat
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import wrap
+from vllm_attn_plugin.platforms.ascend import full_graphs
 
 
 def _check_config(check: Callable[..., None], platform: type, vllm_config: VllmConfig) -> None:
     """vllm-ascend resets `--attention-backend`, but workers need it to reach the same choice."""
     attention = vllm_config.attention_config
-    if layer_kinds(vllm_config) and choose(vllm_config).kernel:
-        _keep_attention_out_of_graphs(vllm_config)
+    _fit_graph_mode(vllm_config)
     if not kernel_of(asked := attention.backend):
         check(platform, vllm_config)
         return
@@ -28,18 +28,25 @@ def _check_config(check: Callable[..., None], platform: type, vllm_config: VllmC
         attention.backend = asked
 
 
-def _keep_attention_out_of_graphs(config: VllmConfig) -> None:
-    """A graph would freeze the operators' lengths. Settled here, as vllm-ascend compiles to suit the mode."""
+def _fit_graph_mode(config: VllmConfig) -> None:
+    """vLLM would do so later, but by then vllm-ascend has set up compilation to suit the mode."""
     compilation, asked = config.compilation_config, config.compilation_config.cudagraph_mode
-    if asked.has_full_cudagraphs():
-        in_pieces = compilation.mode == CompilationMode.VLLM_COMPILE or asked.requires_piecewise_compilation()
-        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if in_pieces else CUDAGraphMode.NONE
-        logger.warning(
-            "vllm-attn-plugin: changing cudagraph_mode from %s to %s, because its attention cannot be "
-            "captured on Ascend.",
-            asked.name,
-            compilation.cudagraph_mode.name,
-        )
+    if not asked.has_full_cudagraphs():
+        return
+    kernels = [(treat(config, kind.spec).kernel, kind.spec) for kind in layer_kinds(config)]
+    obstacles = [full_graphs.why_not(config, kernel, spec) for kernel, spec in kernels if kernel]
+    in_pieces = compilation.mode == CompilationMode.VLLM_COMPILE or asked.requires_piecewise_compilation()
+    if reason := next(filter(None, obstacles), None):
+        mode = CUDAGraphMode.PIECEWISE if in_pieces else CUDAGraphMode.NONE
+    elif obstacles and asked == CUDAGraphMode.FULL:
+        reason = "the ascend kernel is captured only for decoding"
+        mode = CUDAGraphMode.FULL_AND_PIECEWISE if in_pieces else CUDAGraphMode.FULL_DECODE_ONLY
+    else:
+        return
+    compilation.cudagraph_mode = mode
+    logger.warning(
+        "vllm-attn-plugin: changing cudagraph_mode from %s to %s, because %s.", asked.name, mode.name, reason
+    )
 
 
 def _edit(platforms: ModuleType) -> None:
@@ -48,9 +55,9 @@ def _edit(platforms: ModuleType) -> None:
 
 PATCH = Patch(
     "ascend_config",
-    purpose="`--attention-backend PLUGIN_*` is kept, and full graphs are off where they would be wrong",
-    reason="vllm-ascend resets the flag, and a graph would freeze our operators' lengths",
+    purpose="`--attention-backend PLUGIN_*` is kept, and the graph mode suits the plugin's layers",
+    reason="vllm-ascend resets the flag, and sets up compilation before it asks backends about graphs",
     scope="The plugin's backends under vllm-ascend",
-    exit="Once it keeps a registered backend's name, and our kernel replays in graphs",
+    exit="Once it keeps a registered backend's name, and asks first",
     edits={"vllm.platforms": _edit},
 )

@@ -1,0 +1,117 @@
+"""Soft cap, which no operator of torch-npu has, through the flash-attn-npu package."""
+
+import inspect
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from vllm_attn_plugin.kernels.ascend.availability import FLASH_MODULE
+from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
+from vllm_attn_plugin.kernels.ascend.pages import Pages
+from vllm_attn_plugin.kernels.ascend.rows import MAX_DECODE_ROWS
+from vllm_attn_plugin.kernels.lowering import Operands
+from vllm_attn_plugin.kernels.piecewise import with_positive_scale
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.transfer import to_device
+from vllm_attn_plugin.visibility.batch import starts_of
+from vllm_attn_plugin.visibility.pieces import CAUSAL, Band, Pieces
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that a call's tiling depends on, but for the lengths."""
+
+    layer: LayerShape
+    band: Band
+    scale: float
+    softcap: float
+    most_rows: int
+    most_keys: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        reach = (None, None) if self.band == CAUSAL else self.band
+        return {
+            "max_seqlen_q": self.most_rows,
+            "causal": self.band.right == 0,
+            "window_size": tuple(-1 if each is None else each for each in reach),
+            "softmax_scale": self.scale,
+            "softcap": self.softcap,
+        }
+
+    def tiling(self, query_starts: torch.Tensor, key_lens: torch.Tensor) -> torch.Tensor:
+        """Worked out on the device. A call without one waits for the lengths, to do so on the host."""
+        layer, options = self.layer, self.options
+        if not _tiling_holds_the_cap():
+            del options["softmax_scale"], options["softcap"]
+            options["has_softcap"] = True
+        return import_module(FLASH_MODULE).get_scheduler_metadata(
+            batch_size=len(key_lens),
+            max_seqlen_k=self.most_keys,
+            num_heads_q=layer.num_heads,
+            num_heads_kv=layer.num_kv_heads,
+            headdim=layer.head_size,
+            qkv_dtype=layer.dtype,
+            page_size=layer.block_size,
+            cu_seqlens_q=query_starts,
+            cache_seqlens=key_lens,
+            **options,
+        )
+
+
+Tilings = dict[Schedule, torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class CappedCall:
+    """`flash_attn_with_kvcache`. It reads its lengths on the device, and ignores all strides."""
+
+    layer: LayerShape
+    band: Band
+    most_rows: int
+    pages: Pages
+    query_starts: torch.Tensor
+    key_lens: torch.Tensor
+    tilings: Tilings = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, pieces: Pieces, layer: LayerShape, block_table: torch.Tensor) -> "CappedCall":
+        starts, key_lens = (
+            to_device(each, layer.device) for each in (starts_of(pieces.query_lens), pieces.key_lens)
+        )
+        pages = Pages.of(block_table, pieces, layer)
+        return cls(layer, pieces.band, int(pieces.query_lens.max()), pages, starts, key_lens)
+
+    def attend(self, operands: Operands) -> torch.Tensor:
+        query, scale = with_positive_scale(operands.query, operands.scoring.scale)
+        key, value, table = self.pages.contiguous(operands.key, operands.value)
+        softcap, most_keys = operands.scoring.softcap or 0.0, table.shape[1] * key.shape[1]
+        schedule = Schedule(self.layer, self.band, scale, softcap, self.most_rows, most_keys)
+        # Given a tiling, it reserves room to split every row's keys: gigabytes, for a prompt.
+        if self.most_rows <= MAX_DECODE_ROWS and schedule not in self.tilings:
+            self.tilings[schedule] = schedule.tiling(self.query_starts, self.key_lens)
+        return import_module(FLASH_MODULE).flash_attn_with_kvcache(
+            query.contiguous(),
+            key,
+            value,
+            page_table=table,
+            cu_seqlens_q=self.query_starts,
+            cache_seqlens=self.key_lens,
+            scheduler_metadata=self.tilings.get(schedule),
+            **schedule.options,
+        )
+
+
+def load_scheduler(layer: LayerShape) -> None:
+    """The first tiling loads a program onto the device. After profiling, that can block the device."""
+    starts = torch.arange(2, dtype=torch.int32, device=layer.device)
+    Schedule(layer, CAUSAL, 1.0, 1.0, 1, layer.block_size or BLOCK_SIZE).tiling(starts, starts[1:]).cpu()
+
+
+@cache
+def _tiling_holds_the_cap() -> bool:
+    """It does in 0.4.2. The build that vllm-ascend 0.35 is written for takes only a flag."""
+    return "softcap" in inspect.signature(import_module(FLASH_MODULE).get_scheduler_metadata).parameters
