@@ -16,7 +16,7 @@ INSTALL := $(UV) pip install --quiet
 # What vLLM 0.30 and 0.31 pin.
 OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
 
-.PHONY: setup demo lint test test-compat test-wheel test-upstream
+.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet
 
 setup: .venv/.installed .vendor/.installed
 
@@ -49,6 +49,14 @@ test-compat: .venv-ipex/.installed .venv-0.30/.installed .vendor/.installed
 test-wheel: .venv/.installed
 	$(UV) build --quiet --clear --out-dir dist
 	$(BIN)/python -m tests.installed dist/*.whl
+
+# The real engine on a CUDA GPU.
+test-gpu: .venv/.installed
+	$(BIN)/pytest -q tests/gpu/check_engine.py
+
+# /metrics with several workers, engines and API servers.
+test-fleet: .venv/.installed
+	$(BIN)/pytest -q tests/engine/check_fleet.py
 
 # vLLM's own backend tests, from the sdist of the installed version.
 test-upstream: setup
