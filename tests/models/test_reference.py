@@ -64,6 +64,12 @@ def test_a_model_that_computes_its_own_scores_is_unread():
     assert "does not use transformers' attention interface" in read("BloomForCausalLM").problem
 
 
+def test_a_checkpoint_in_another_format_gets_no_default_window():
+    config = transformers.PreTrainedConfig.from_dict({"model_type": "mistral", **TWO_LAYERS})
+    reading = reference.read_reference(config, "MistralForCausalLM", False, 512)
+    assert "not in transformers' format" in reading.problem
+
+
 def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     (tmp_path / "modeling.py").write_text(

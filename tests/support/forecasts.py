@@ -10,7 +10,11 @@ ZAYA = models.checkpoint(
 )
 # transformers has no such class, so only its layers can tell of its windows.
 DOMYN = models.checkpoint(
-    "DomynEdgeForCausalLM", "llama", head_dim=64, window_sizes=[0, 8] * 2, position_layers=["rope"] * 4
+    "DomynEdgeForCausalLM",
+    "llama",
+    head_dim=64,
+    window_sizes=[[-1, 0], [8, 0]] * 2,
+    position_layers=["rope"] * 4,
 )
 
 

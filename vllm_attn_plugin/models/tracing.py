@@ -98,6 +98,8 @@ def _model_class(config: Any, architecture: str | None, trust_remote_code: bool)
     remote = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
     if remote and trust_remote_code:
         return config, getattr(transformers, remote[0])
+    if type(config) is transformers.PreTrainedConfig:  # a class's defaults would fill what it leaves out
+        raise IsolatedError("the checkpoint is not in transformers' format")
     model_class = getattr(transformers, architecture or "", None)
     if model_class is None or config.model_type not in CONFIG_MAPPING_NAMES:
         lack = "--trust-remote-code is off" if remote else "the checkpoint brings no code"
