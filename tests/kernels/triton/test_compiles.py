@@ -33,9 +33,10 @@ def shared_memory_of_programs(target, family, options):
     triton.runtime.driver.set_active(card)
     triton.knobs.runtime.jit_post_compile_hook = lambda **event: None  # as vLLM's monitor does
     tuning.card_of = lambda device: tuning.Card(family, 100)
+    tuning.tiles_for.cache_clear()
     sizes = []
-    triton.JITFunction.__getitem__ = lambda program, grid: (
-        lambda *args, **kwargs: sizes.append(program.warmup(*args, grid=grid, **kwargs).metadata.shared)
+    triton.compiler.CompiledKernel.__getitem__ = lambda program, grid: (
+        sizes.append(program.metadata.shared) or (lambda *arguments: None)
     )
     case, cpu = Case("", (Visibility(9, 9, window=4, prefix=2),), **options), torch.device("cpu")
     inputs = Inputs.of(case, torch.bfloat16, cpu)

@@ -28,20 +28,22 @@ _PEERS: dict[str, tuple[Callable[[Problem], Call], bool]] = {
     "FlexAttention": (peers.flex, True),
     "vLLM Triton": (peers.vllm_triton, True),
     "dense-mask SDPA": (peers.dense_mask_sdpa, True),
-    "causal SDPA": (peers.causal_sdpa, False),
+    "causal SDPA": (peers.plain_sdpa, False),
+    "uncapped SDPA": (peers.plain_sdpa, False),
+    "SDPA": (peers.plain_sdpa, True),
     "device copy": (peers.device_copy, False),
     "our causal": (lambda problem: problem.like(problem.shape.with_rules(spans=())).ours(), False),
     "parts apart": (_parts_apart, False),
 }
 
 
-def _attention(name: str, shape: Shape, *peer_names: str, default_on: Any = "accelerator") -> Workload:
+def _attention(name: str, shape: Shape, *peer_names: str, **options: Any) -> Workload:
     def build(kernel: Kernel, device: torch.device) -> Contest:
         problem = Problem(shape, kernel, device)
         against = [Peer(peer, partial(_PEERS[peer][0], problem), _PEERS[peer][1]) for peer in peer_names]
         return Contest(problem.ours(), against, problem.plan)
 
-    return Workload(name, build, default_on)
+    return Workload(name, build, **options)
 
 
 def _workloads() -> Iterator[Workload]:
@@ -70,4 +72,31 @@ def _workloads() -> Iterator[Workload]:
     yield _attention("cpu-window", window, "dense-mask SDPA", default_on="cpu")
 
 
-WORKLOADS = tuple(_workloads())
+def _beside_sdpa() -> Iterator[Workload]:
+    """Plain attention, away from the shape and the numbers of `causal`."""
+    causal, fp8 = Shape(prompt(8192)), torch.float8_e4m3fn
+    shapes = {
+        "scores-times-8": replace(causal, query_gain=8),
+        "scores-times-30": replace(causal, query_gain=30),
+        "dominant-first-key": replace(causal, dominant_key=0),
+        "dominant-later-key": replace(causal, dominant_key=1000),
+        "float16": replace(causal, dtype=torch.float16),
+        "fp8-prefill": replace(causal, cache_dtype=fp8),
+        "heads-of-192": replace(causal, heads=16, head_size=192),
+        "heads-of-256": replace(causal, heads=16, head_size=256),
+        "bidirectional": Shape((Visibility(16384, 16384, causal=False),), 24, 24),
+    }
+    for name, shape in shapes.items():
+        yield _attention(name, shape, "SDPA")
+    yield _attention("soft-cap", replace(causal, softcap=50.0), "uncapped SDPA")
+    yield _attention("fp8-decode", replace(_DECODE, cache_dtype=fp8), "device copy")
+    brief = {
+        "short-encoder": Shape((Visibility(512, 512, causal=False),) * 32, 12, 12, 64),
+        "short-decode": Shape((Visibility(1, 1024),) * 8),
+        "decode-64-on-1": Shape((Visibility(1, 8192),) * 64, 64, 1, 256),
+    }
+    for name, shape in brief.items():
+        yield _attention(name, shape, "SDPA", in_graph=True)
+
+
+WORKLOADS = (*_workloads(), *_beside_sdpa())

@@ -30,3 +30,4 @@ class Workload:
     # Where it runs when no workload is named.
     default_on: Literal["accelerator", "nvidia", "cpu", "any", "none"] = "accelerator"
     host_time: bool = False  # the host's time is the measure, not the device's
+    in_graph: bool = False  # so brief that the launch would show: on CUDA, replays of a graph are timed

@@ -13,8 +13,9 @@ from vllm_attn_plugin.visibility.reference import dense_mask
 
 
 def _head_major(problem: Problem) -> list[torch.Tensor]:
-    """One sequence's query, keys and values, each contiguous `[1, heads, tokens, head_size]`."""
-    return [tensor.transpose(0, 1).contiguous()[None] for tensor in (problem.query, *problem.packed)]
+    """Equal sequences' queries, keys and values, each contiguous `[sequences, heads, tokens, head_size]`."""
+    tensors, sequences = (problem.query, *problem.packed), len(problem.batch)
+    return [tensor.unflatten(0, (sequences, -1)).transpose(1, 2).contiguous() for tensor in tensors]
 
 
 def flex(problem: Problem) -> Call:
@@ -42,14 +43,16 @@ def dense_mask_sdpa(problem: Problem) -> Call:
     return lambda: scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-def causal_sdpa(problem: Problem) -> Call:
-    """Plain causal attention whatever the problem's rule: through cuDNN on an NVIDIA GPU."""
+def plain_sdpa(problem: Problem) -> Call:
+    """With no window, span or cap. On an NVIDIA GPU it is cuDNN, or FlashAttention for decoding."""
     q, k, v = _head_major(problem)
-    has_cudnn = problem.device.type == "cuda" and not torch.version.hip
+    is_nvidia, decodes = problem.device.type == "cuda" and not torch.version.hip, q.shape[2] == 1
+    backend = SDPBackend.FLASH_ATTENTION if decodes else SDPBackend.CUDNN_ATTENTION
+    is_causal = problem.shape.batch[0].causal and not decodes
 
     def call() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if has_cudnn else nullcontext():
-            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+        with sdpa_kernel(backend) if is_nvidia else nullcontext():
+            return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True).transpose(1, 2)
 
     return call
 
@@ -94,6 +97,6 @@ def vllm_triton(problem: Problem) -> Call:
 
 def device_copy(problem: Problem) -> Call:
     """A copy that moves as many bytes, reading and writing, as attention must read from the cache."""
-    source = problem.packed[0]
+    source = problem.packed[0].to(problem.key.dtype)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)

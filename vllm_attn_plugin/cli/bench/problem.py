@@ -15,6 +15,8 @@ from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.rule import Visibility
 
+DOMINANCE = 60.0
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -23,6 +25,11 @@ class Shape:
     kv_heads: int = 8
     head_size: int = 128
     block_size: int = 64
+    dtype: torch.dtype = torch.bfloat16
+    cache_dtype: torch.dtype | None = None  # if it is not `dtype`
+    softcap: float | None = None
+    query_gain: float = 1.0  # scores have this standard deviation
+    dominant_key: int | None = None  # the position of a key whose scores are raised by `DOMINANCE`
 
     def with_rules(self, **changes: object) -> "Shape":
         return replace(self, batch=tuple(replace(rule, **changes) for rule in self.batch))  # type: ignore[arg-type]
@@ -42,7 +49,7 @@ MANY_IMAGES = Shape(prompt(8192, image_every=512))
 
 
 class Problem:
-    """A paged bfloat16 cache with shuffled blocks, and the same keys packed for peers that need that."""
+    """A paged cache with shuffled blocks, and the same keys packed for peers that need that."""
 
     def __init__(self, shape: Shape, kernel: Kernel, device: torch.device) -> None:
         self.shape, self.kernel, self.device = shape, kernel, device
@@ -52,15 +59,25 @@ class Problem:
         random = torch.Generator(device).manual_seed(0)
 
         def normal(*size: int) -> torch.Tensor:
-            return torch.randn(*size, shape.head_size, generator=random, device=device, dtype=torch.bfloat16)
+            return torch.randn(*size, shape.head_size, generator=random, device=device, dtype=shape.dtype)
 
-        self.query = normal(self.batch.num_rows, shape.heads)
+        self.query = normal(self.batch.num_rows, shape.heads) * shape.query_gain
         self.key, self.value = (normal(blocks, shape.block_size, shape.kv_heads) for _ in "kv")
-        self.scoring = Scoring(shape.head_size**-0.5)
+        self.scoring = Scoring(shape.head_size**-0.5, shape.softcap)
+        if shape.dominant_key is not None:
+            self.query[..., 0], self.key[..., 0] = 1, 0
+            self.key.flatten(0, 1)[slots[shape.dominant_key], :, 0] = DOMINANCE / self.scoring.scale
+        self.key, self.value = (
+            cache.to(shape.cache_dtype or shape.dtype) for cache in (self.key, self.value)
+        )
 
     @cached_property
     def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.key.flatten(0, 1)[self._slots], self.value.flatten(0, 1)[self._slots]
+        """In the query's dtype."""
+        key, value = (
+            cache.to(self.shape.dtype).flatten(0, 1)[self._slots] for cache in (self.key, self.value)
+        )
+        return key, value
 
     def plan(self, paged: bool = True) -> Lowering:
         shape = LayerShape.of(self.query, *((self.key, self.value) if paged else self.packed), self.scoring)

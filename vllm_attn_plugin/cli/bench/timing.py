@@ -56,8 +56,10 @@ def measure(workload: Workload, kernel: Kernel, device: torch.device, peer_secon
             continue
         calls[peer.name] = call
         if peer.same_answer:
-            row.agrees = bool(((theirs - answer).abs() <= TOLERANCE).all())
+            row.agrees = bool(((theirs.reshape(answer.shape) - answer).abs() <= TOLERANCE).all())
 
+    if workload.in_graph and device.type == "cuda":
+        calls = {name: _captured(call) for name, call in calls.items()}
     timer = _host_ms if workload.host_time else _device_ms
     rounds: list[dict[str, float]] = []
     slow_from = time.monotonic() + SLOW_SECONDS
@@ -72,6 +74,13 @@ def measure(workload: Workload, kernel: Kernel, device: torch.device, peer_secon
     if contest.plan is not None:
         result.plan_ms = _host_ms(contest.plan, device)
     return result
+
+
+def _captured(call: Callable[[], object]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
 
 
 def _device_ms(call: Callable[[], object], device: torch.device) -> float:

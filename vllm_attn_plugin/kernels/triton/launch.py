@@ -1,9 +1,7 @@
-"""Binds a schedule and a layer's tensors to the device programs."""
+"""Binds a schedule and a layer's tensors to the device program."""
 
-import math
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,88 +9,27 @@ import triton
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.kernels.triton.programs import attend_tile, merge_splits
+from vllm_attn_plugin.kernels.transfer import is_capturing, to_device
+from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
+from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
-from vllm_attn_plugin.kernels.triton.tuning import MAX_SPLITS, MIN_SPLIT_KEYS, Tile, tiles_for
+from vllm_attn_plugin.kernels.triton.tuning import Tile
+from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import span_bounds
 
 # In place of a value that all sequences share: each has its own, in a tensor.
 PER_SEQUENCE = -1
+# Some callers' strides change with every batch. Forgetting a signature costs a search, not a compilation.
+MAX_SIGNATURES = 256
 
-
-class Constants(str):
-    """What a program is compiled for: the layer and the tile, and nothing about the batch's size.
-
-    It is text too, because Triton turns constants into JSON for its compilation hooks, which vLLM sets.
-    """
-
-    kv_heads: int
-    group: int
-    dim: int
-    padded_dim: int
-    value_dim: int
-    padded_value_dim: int
-    page: int  # 0 for packed keys
-    k_stride: int  # from one key to the next
-    k_dim: int
-    v_stride: int
-    v_dim: int
-    wide_offsets: bool  # offsets within a page or a tile can pass int32
-    has_prefix: bool
-    positive_scale: bool
-    softcap: bool
-    alibi: bool
-    rows: int
-    keys: int
-    band: int
-    steady: bool
-    min_split_tiles: int
-
-    @classmethod
-    def of(cls, **fields: int) -> "Constants":
-        constants = cls("_".join(f"{name}{value:d}" for name, value in fields.items()))
-        vars(constants).update(fields)
-        return constants
-
-
-@cache
-def _constants(
-    layer: LayerShape, tile: Tile, strides: tuple[int, ...], has_prefix: bool, positive_scale: bool
-) -> Constants:
-    padded_dim, padded_value_dim = (
-        max(triton.next_power_of_2(size), 16) for size in (layer.head_size, layer.value_size)
-    )
-    page = layer.block_size or 0
-    return Constants.of(
-        kv_heads=layer.num_kv_heads,
-        group=layer.group,
-        dim=layer.head_size,
-        padded_dim=padded_dim,
-        value_dim=layer.value_size,
-        padded_value_dim=padded_value_dim,
-        page=page,
-        **dict(zip(("k_stride", "k_dim", "v_stride", "v_dim"), strides, strict=True)),
-        wide_offsets=max(strides) * (max(tile.keys, page) + max(padded_dim, padded_value_dim)) >= 2**31,
-        has_prefix=has_prefix,
-        positive_scale=positive_scale,
-        softcap=layer.softcap,
-        alibi=layer.alibi,
-        rows=tile.rows,
-        keys=tile.keys,
-        band=math.gcd(layer.num_kv_heads, tile.band),
-        steady=tile.steady and layer.dtype != torch.float16,  # whose weights would overflow at 2**16
-        min_split_tiles=math.ceil(MIN_SPLIT_KEYS / 2 / tile.keys),
-    )
-
-
-_warmed_up: set[tuple] = set()
+_programs: dict[tuple, dict[Tile, Program]] = {}
 
 
 class RuleArguments(NamedTuple):
-    """As `attend_tile` takes them. Where a batch has no use for a tensor, any other stands in."""
+    """As `attend_tile` takes them. Where a batch has no use for a tensor, another of its dtype stands in."""
 
     keys: torch.Tensor  # key lengths, or for packed keys their starts
     table: torch.Tensor
@@ -107,6 +44,21 @@ class RuleArguments(NamedTuple):
     span_rows: int
 
 
+class Queue(NamedTuple):
+    """Where launches go. Those in one queue run one after another."""
+
+    device: int
+    stream: int
+    capturing: bool
+
+    @classmethod
+    def current(cls, device: torch.device) -> "Queue":
+        if device.type == "cpu":
+            return cls(0, 0, False)
+        index = (driver := triton.runtime.driver.active).get_current_device()
+        return cls(index, driver.get_current_stream(index), is_capturing(device))
+
+
 @dataclass(frozen=True, eq=False)
 class Launches(Lowering):
     """The programs read a `DeviceBatch` where it lies, so nothing waits for the device."""
@@ -116,82 +68,143 @@ class Launches(Lowering):
     query_starts: torch.Tensor
     rule: RuleArguments
     grids: list[tuple[Grid, torch.Tensor]]  # each with its list of work
+    arrivals: torch.Tensor  # see `splits.py`. They are zero between the launches of `queue`
+    queue: Queue
 
     @classmethod
     def of(cls, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> "Launches":
-        device, has_prefix = layer.device, Feature.PREFIX in batch.features
-        key_lens = causal = prefix = None
-        if isinstance(batch, DeviceBatch):
-            host, starts, most_keys = batch.estimate, batch.query_starts, batch.most_keys
-            key_lens, causal, prefix = batch.key_lens, batch.causal, batch.prefix
-        else:
-            host, starts, most_keys = batch, to_device(batch.query_starts, device), 0
-        unused = starts
+        has_prefix = Feature.PREFIX in batch.features
+        host = batch.estimate if isinstance(batch, DeviceBatch) else batch
+        most_keys = max(int(host.key_lens.max()), batch.most_keys if isinstance(batch, DeviceBatch) else 0)
+        arrays, shared = _arrays_and_shared(batch, host, layer)
+        if not has_prefix:
+            most_keys = min(most_keys, shared.get("window") or int(host.window.max()))
+        grids = schedule(host, most_keys, layer)
+        arrays |= {f"work {index}": grid.work for index, grid in enumerate(grids) if grid.work is not None}
+        counters = max(grid.items * layer.num_kv_heads if grid.splits > 1 else 0 for grid in grids)
+        tensors = _on_device(arrays, counters, layer.device)
 
-        if block_table is None:
-            packed = (
-                batch.to_host() if isinstance(batch, DeviceBatch) and not batch.bounds_are_exact else host
-            )
-            same_rows = np.array_equal(packed.key_lens, packed.query_lens)
-            keys, table = starts if same_rows else to_device(packed.key_starts, device), (unused, 0)
-        else:
-            keys = to_device(host.key_lens, device) if key_lens is None else key_lens
-            block_table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
-            table = (block_table, block_table.stride(0))
-
-        def field(values: np.ndarray, on_device: object = None) -> tuple[int, torch.Tensor]:
-            if isinstance(on_device, torch.Tensor):
-                return PER_SEQUENCE, on_device
-            is_shared = (values == values[0]).all()
-            return (int(values[0]), unused) if is_shared else (PER_SEQUENCE, to_device(values, device))
-
-        spans = (to_device(span_bounds(host), device), host.num_rows) if len(host.spans) else (unused, 0)
+        starts = unused = tensors["starts"]
+        if block_table is not None and block_table.stride(1) != 1:
+            block_table = block_table.contiguous()
+        causals = tensors.get("causal", unused)
         rule = RuleArguments(
-            keys,
-            *table,
-            *field(host.causal, causal),
-            *field(host.window),
-            *field(host.prefix, prefix),
-            *spans,
+            tensors.get("keys", starts),
+            *((unused, 0) if block_table is None else (block_table, block_table.stride(0))),
+            shared.get("causal", -causals.element_size()),
+            causals.view(torch.uint8),  # so that one program reads bool and int32
+            shared.get("window", PER_SEQUENCE),
+            tensors.get("window", unused),
+            shared.get("prefix", PER_SEQUENCE),
+            tensors.get("prefix", unused),
+            tensors.get("spans", unused),
+            host.num_rows if "spans" in tensors else 0,
         )
-        most_keys = max(int(host.key_lens.max()), most_keys)
-        grids = schedule(host, most_keys if has_prefix else min(most_keys, int(host.window.max())), layer)
-        with_work = [(grid, unused if grid.work is None else to_device(grid.work, device)) for grid in grids]
-        return cls(layer, has_prefix, starts, rule, with_work)
+        with_work = [(grid, tensors.get(f"work {index}", unused)) for index, grid in enumerate(grids)]
+        arrivals = tensors.get("arrivals", unused)
+        return cls(layer, has_prefix, starts, rule, with_work, arrivals, Queue.current(layer.device))
 
     def run(self, operands: Operands) -> None:
-        (query, key, value, out, scoring), layer, grids = operands, self.layer, self.grids
-        k_page, k_stride, k_head, k_dim = key.stride() if layer.paged else (0, *key.stride())
-        v_page, v_stride, v_head, v_dim = value.stride() if layer.paged else (0, *value.stride())
-        variant = ((k_stride, k_dim, v_stride, v_dim), self.has_prefix, scoring.scale > 0)
-        signature = (layer, variant, getattr(scoring.sinks, "dtype", None), scoring.device_scales is None)
-        if signature not in _warmed_up:
-            # Empty launches compile every program now, so that no later batch stalls for one.
-            grids = [(Grid(tile, items=0, splits=2), self.query_starts) for tile in tiles_for(layer)] + grids
-            _warmed_up.add(signature)
-        inputs = (query, *query.stride(), key, k_page, k_head, value, v_page, v_head, *self.rule)
-        numbers = (scoring.scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes)
-        kv_scales = (scoring.k_scale, scoring.v_scale, *(scoring.device_scales or (None, None)))
-        for grid, work in grids:
-            tile, units = grid.tile, grid.items * layer.num_kv_heads
-            constants = _constants(layer, tile, *variant)
-            # Each program's rows, then their log-sum-exps.
-            size = (
-                units * grid.splits * tile.rows * (constants.padded_value_dim + 1) if grid.splits > 1 else 0
-            )
-            partials = torch.empty(size, dtype=torch.float32, device=layer.device)
-            placement = (
-                out,
-                *out.stride(),
-                len(out),
-                self.query_starts,
-                work,
-                grid.uniform_query_len,
-                partials,
-                grid.splits,
-            )
-            attend_tile[(units * grid.splits,)](
-                *placement, *inputs, *numbers, *kv_scales, constants, **tile.launch_options()
-            )
+        (query, key, value, out, scoring), layer, rule = operands, self.layer, self.rule
+        k_strides, v_strides = key.stride(), value.stride()
+        if not layer.paged:
+            k_strides, v_strides = (0, *k_strides), (0, *v_strides)
+        strides = (out.stride(), query.stride(), k_strides, v_strides)
+        tensors = (out, *strides[0], query, *strides[1], key, *k_strides[:3], value, *v_strides[:3])
+        numbers = (
+            *(scoring.scale, scoring.softcap or 0.0, scoring.sinks, scoring.alibi_slopes),
+            *(scoring.k_scale, scoring.v_scale, *device_scales(scoring, key)),
+        )
+        queue = Queue.current(layer.device)
+        # All that Triton's own search for a program would look at.
+        signature = (
+            *(layer, queue.device, self.has_prefix, scoring.scale > 0, strides),
+            *[tensor.data_ptr() % 16 for tensor in (out, query, key, value)],
+            *[tensor.dtype for tensor in (self.query_starts, rule.keys, rule.table, rule.prefixes)],
+            *[tensor.dtype for tensor in (scoring.sinks, scoring.alibi_slopes) if tensor is not None],
+        )
+        for grid, work in self.grids:
+            tile, size, arrivals = grid.tile, 0, self.arrivals
             if grid.splits > 1:
-                merge_splits[(units, tile.rows)](*placement, constants, MAX_SPLITS)
+                # Each program's rows, then their log-sum-exps.
+                row = max(triton.next_power_of_2(layer.value_size), 16) + 1
+                size = grid.items * layer.num_kv_heads * grid.splits * tile.rows * row
+                if queue != self.queue:
+                    arrivals = torch.zeros_like(arrivals)
+            partials = torch.empty(size, dtype=torch.float32, device=layer.device)
+            placement = (out.shape[0], self.query_starts, work, grid.uniform_query_len, partials, arrivals)
+            arguments = (*tensors, *placement, *rule, *numbers)
+            if (programs := _programs.get(signature)) is None:
+                if len(_programs) >= MAX_SIGNATURES:
+                    _programs.clear()
+                programs = _programs[signature] = self._compiled(operands, arguments)
+            launcher, constants = programs[tile]
+            bands = layer.num_kv_heads // constants.band
+            launcher[grid.items * constants.band, grid.splits, bands](*arguments, constants)
+
+    def _compiled(self, operands: Operands, arguments: tuple) -> dict[Tile, Program]:
+        key, value = operands.key, operands.value
+        offsets = [
+            offset
+            for cache in (key, value)
+            for offset in (
+                cache.data_ptr(),
+                *(stride * cache.element_size() for stride in cache.stride()[:-1]),
+            )
+        ]
+        variant = Variant(
+            key_strides=(key.stride(-3), key.stride(-1)),
+            value_strides=(value.stride(-3), value.stride(-1)),
+            aligned=not any(offset % 16 for offset in offsets),
+            has_prefix=self.has_prefix,
+            positive_scale=operands.scoring.scale > 0,
+        )
+        tiles = tuning.tiles_for(self.layer)
+        return {tile: Program.of(tile, constants_for(self.layer, tile, variant), arguments) for tile in tiles}
+
+
+def _arrays_and_shared(
+    batch: Batch, host: HostBatch, layer: LayerShape
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """What differs between sequences, on the host or already on the device, and what they all share."""
+    arrays: dict[str, Any] = {"starts": host.query_starts, "keys": host.key_lens}
+    if isinstance(batch, DeviceBatch):
+        held = {
+            "starts": batch.query_starts,
+            "keys": batch.key_lens,
+            "causal": batch.causal,
+            "prefix": batch.prefix,
+        }
+        arrays = {name: tensor for name, tensor in held.items() if isinstance(tensor, torch.Tensor)}
+    if not layer.paged:
+        packed = batch.to_host() if isinstance(batch, DeviceBatch) and not batch.bounds_are_exact else host
+        del arrays["keys"]
+        if packed.key_lens.tobytes() != packed.query_lens.tobytes():
+            arrays["keys"] = packed.key_starts
+    shared = {}
+    for name, values in (("causal", host.causal), ("window", host.window), ("prefix", host.prefix)):
+        if name in arrays:
+            continue
+        if values.tobytes() == values[:1].tobytes() * len(values):
+            shared[name] = int(values[0])
+        else:
+            arrays[name] = values
+    if len(host.spans):
+        arrays["spans"] = span_bounds(host)
+    return arrays, shared
+
+
+def _on_device(arrays: dict[str, Any], counters: int, device: torch.device) -> dict[str, torch.Tensor]:
+    """Those still on the host move in one transfer, which takes the zeroed `arrivals` along."""
+    on_host = {name: array.ravel() for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    if not on_host:
+        return (
+            arrays | {"arrivals": torch.zeros(counters, dtype=torch.int32, device=device)}
+            if counters
+            else arrays
+        )
+    if counters:
+        on_host["arrivals"] = np.zeros(counters, np.int32)
+    together = to_device(np.concatenate(list(on_host.values())), device)
+    parts = together.split_with_sizes([len(array) for array in on_host.values()])
+    return arrays | dict(zip(on_host, parts, strict=True))

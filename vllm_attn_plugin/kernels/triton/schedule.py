@@ -15,7 +15,7 @@ class Grid(NamedTuple):
 
     tile: Tile
     items: int
-    splits: int
+    splits: int  # the most: the device decides how many of them each item needs
     # `[items, 2]`: a sequence and one of its tiles. A uniform batch needs no list, so that its launch
     # depends only on its shape, and a captured graph can replay it.
     work: Ints | None = None
@@ -25,28 +25,42 @@ class Grid(NamedTuple):
 def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
     """`batch` may be an estimate, as its keys only order the work. No row sees over `most_keys`."""
     tall, flat = tuning.tiles_for(layer)
-    compute_units = tuning.card_of(layer.device).compute_units
-    rows, longest = batch.query_lens * layer.group, int(batch.query_lens.max())
-    tall_programs = batch.num_rows * layer.num_heads / tall.rows
-    if most_keys <= tuning.MIN_SPLIT_KEYS and tall_programs <= compute_units / 4:
-        tall = flat  # too little work to fill the device, and too few keys to split
+    lengths, num_rows = batch.query_lens.tolist(), batch.num_rows
+    longest, tall_programs = max(lengths), num_rows * layer.num_heads / tall.rows
+    if (
+        most_keys <= tuning.SHORT_PROMPT_KEYS
+        and tall_programs <= tuning.card_of(layer.device).compute_units / 4
+    ):
+        tall = flat
 
     def grid(tile: Tile, items: int, work: Ints | None = None) -> Grid:
-        wanted = tuning.PROGRAMS_PER_UNIT * compute_units // (items * layer.num_kv_heads)
-        splits = max(min(wanted, most_keys // tuning.MIN_SPLIT_KEYS, tuning.MAX_SPLITS), 1)
-        return Grid(tile, items, splits, work, longest if work is None else 0)
+        return Grid(
+            tile, items, splits_for(tile, items, most_keys, layer), work, longest if work is None else 0
+        )
 
     # Padding sequences are empty, and come last.
-    if (batch.query_lens[: batch.num_rows // longest] == longest).all() and batch.num_rows % longest == 0:
+    if lengths[: num_rows // longest].count(longest) * longest == num_rows:
         tile = flat if longest * layer.group <= 2 * flat.rows else tall
         return [grid(tile, len(batch) * -(-longest * layer.group // tile.rows))]
 
+    rows = batch.query_lens * layer.group
     is_flat = rows <= 2 * flat.rows
     lists = [
         (tile, _heavy_first(batch, np.where(members, -(-rows // tile.rows), 0), tile.rows / layer.group))
         for tile, members in ((tall, ~is_flat), (flat, is_flat))
+        if members.any()
     ]
     return [grid(tile, len(work), work) for tile, work in lists if len(work)]
+
+
+def splits_for(tile: Tile, items: int, most_keys: int, layer: LayerShape) -> int:
+    """As many as `placement.share_of_keys` could use, or as fill the device."""
+    units = items * layer.num_kv_heads
+    shortest = min(tile.split_keys[0] * -(-units // tuning.IDLE_PROGRAMS), tile.split_keys[1])
+    if most_keys <= 2 * shortest:
+        return 1
+    wanted = tile.programs_per_unit * tuning.card_of(layer.device).compute_units // units
+    return max(min(wanted, -(-most_keys // shortest), tuning.MAX_SPLITS), 1)
 
 
 def _heavy_first(batch: HostBatch, tile_counts: Ints, tokens_per_tile: float) -> Ints:

@@ -18,6 +18,12 @@ class Tile(NamedTuple):
     registers: int | None = None  # a cap that lets more programs share a compute unit; NVIDIA only
     steady: bool = False  # see `tile_loops.whole_tiles`
     band: int = 64  # the most KV heads that neighbouring programs work on
+    masks_all: bool = False  # one loop for every tile of keys, which starts sooner than two
+    descriptors: bool = False  # fetch keys through a tensor descriptor for each page, where strides allow
+    # A tile's keys are split until there are this many programs for each compute unit...
+    programs_per_unit: int = 2
+    # ...but into no shorter parts than this: the first in an idle device, rising to the second as it fills.
+    split_keys: tuple[int, int] = (512, 512)
 
     def launch_options(self) -> dict[str, int]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
@@ -29,12 +35,21 @@ class Tiles(NamedTuple):
     flat: Tile  # for decoding, and for prompts too short to fill the device with tall tiles
 
 
+def _tall(rows: int, keys: int, warps: int, stages: int, registers: int | None = None) -> Tile:
+    return Tile(rows, keys, warps, stages, registers, steady=True, band=4)
+
+
+def _flat(rows: int, keys: int, warps: int, stages: int, programs: int = 2) -> Tile:
+    return Tile(rows, keys, warps, stages, masks_all=True, programs_per_unit=programs, split_keys=(keys, 128))
+
+
 # By family, then by the most bytes in one head's row of the query or the output.
 TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
-        128: Tiles(Tile(64, 64, 4, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 3)),
-        256: Tiles(Tile(128, 32, 8, 3, registers=128, steady=True, band=4), Tile(16, 64, 4, 4)),
-        512: Tiles(Tile(128, 32, 8, 3, steady=True, band=4), Tile(16, 32, 4, 3)),
+        128: Tiles(_tall(64, 64, 4, 3, registers=128), _flat(16, 64, 4, 3)),
+        256: Tiles(_tall(128, 32, 8, 3, registers=128), _flat(16, 32, 2, 3, programs=4)),
+        384: Tiles(_tall(128, 64, 8, 3), _flat(16, 32, 4, 3)),
+        512: Tiles(_tall(128, 64, 8, 2), _flat(16, 32, 4, 3)),
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
@@ -45,18 +60,18 @@ TILES: dict[str, dict[int, Tiles]] = {
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
     # The interpreter pays for each operation, whatever its size.
-    "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), Tile(16, 128, 1, 1))},
+    "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), _flat(16, 128, 1, 1))},
 }
 # float16 cannot be steady, and finding maxima suits wider tiles.
 TILES["hopper, float16"] = TILES["hopper"] | {
     256: TILES["hopper"][256]._replace(tall=Tile(128, 64, 8, 2, registers=128, band=4))
 }
 
-# Keys are split across programs until there are this many programs for each compute unit...
-PROGRAMS_PER_UNIT = 2
-# ...but never into more parts, or shorter ones, than this.
 MAX_SPLITS = 64
-MIN_SPLIT_KEYS = 512
+# Each time this many more programs have work, the shortest split grows by its first size.
+IDLE_PROGRAMS = 16
+# Prompts with no more keys than this take flat tiles, if tall ones would leave most of the device idle.
+SHORT_PROMPT_KEYS = 512
 
 
 class Card(NamedTuple):
@@ -75,9 +90,23 @@ def card_of(device: torch.device) -> Card:
     return Card("hopper" if is_hopper else "unmeasured", properties.multi_processor_count)
 
 
+def has_native_tanh(device: torch.device) -> bool:
+    return card_of(device).family == "hopper"
+
+
+@cache
 def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
     if family == "hopper":  # whose tensor cores float32 does not use
         family = {torch.float32: "unmeasured", torch.float16: "hopper, float16"}.get(layer.dtype, family)
     row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
-    return next(tiles for most, tiles in TILES[family].items() if row_bytes <= most)
+    tiles = next(tiles for most, tiles in TILES[family].items() if row_bytes <= most)
+    return _hopper_decoding(tiles, layer, row_bytes) if family.startswith("hopper") else tiles
+
+
+def _hopper_decoding(tiles: Tiles, layer: LayerShape, row_bytes: int) -> Tiles:
+    if layer.group > 32 and row_bytes <= 512:  # one token's heads fill the tensor cores' tallest product
+        return tiles._replace(flat=_flat(64, 32, 4, 4, programs=1))
+    if layer.kv_dtype.itemsize == 1 and row_bytes <= 256:  # a lone warp widens keys with no barriers
+        return tiles._replace(flat=_flat(16, 32, 1, 3, programs=8))
+    return tiles

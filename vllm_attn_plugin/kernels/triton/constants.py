@@ -1,0 +1,127 @@
+"""What a program is compiled for: the layer and the tile, and nothing about the batch's size."""
+
+import math
+from functools import cache
+from typing import NamedTuple, Self
+
+import torch
+import triton
+
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.kernels.triton.tuning import Tile
+
+# How many partial results a thread holds at once while it merges splits.
+MERGED_PER_THREAD = 64
+
+
+class Variant(NamedTuple):
+    """What selects a program, beside the layer's shape and the tile."""
+
+    key_strides: tuple[int, int]  # from one key to the next, and within one
+    value_strides: tuple[int, int]
+    aligned: bool  # every head of every key and value starts at a multiple of 16 bytes
+    has_prefix: bool
+    positive_scale: bool
+
+
+class _Fields(str):
+    """Named constants. They are text too, as Triton makes JSON of constants for the hooks that vLLM sets."""
+
+    @classmethod
+    def of(cls, **fields: object) -> Self:
+        constants = cls("_".join(f"{name}{value}" for name, value in fields.items()))
+        vars(constants).update(fields)
+        return constants
+
+
+class Head(_Fields):
+    """One head of the keys or the values. The device holds it as `parts` tiles, side by side."""
+
+    size: int
+    padded: int  # to a power of two
+    parts: int
+    width: int  # of a part
+    stride: int  # from one key to the next. It is 0 for packed keys, whose stride is an argument
+    dim_stride: int
+
+
+class Constants(_Fields):
+    kv_heads: int
+    group: int
+    k: Head
+    v: Head
+    page: int  # 0 for packed keys
+    descriptors: bool
+    wide_offsets: bool  # offsets within a page or a tile can pass int32
+    has_prefix: bool
+    positive_scale: bool
+    softcap: bool
+    native_tanh: bool
+    alibi: bool
+    rows: int
+    keys: int
+    band: int
+    steady: bool
+    masks_all: bool
+    relocates: bool  # registers are too few to remember a program's place through its loops
+    half_query: bool  # compute in float16, to which fp8 widens in a fraction of the instructions
+    idle_programs: int
+    idle_split_tiles: int
+    busy_split_tiles: int
+    merged_rows: int
+    merged_splits: int
+
+
+@cache
+def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
+    page = layer.block_size or 0
+    k = _head(layer.head_size, variant.key_strides, layer)
+    v = _head(layer.value_size, variant.value_strides, layer)
+    # A descriptor covers keys of one page, whose elements are adjacent.
+    keys_in_page = math.gcd(tile.keys, page)
+    descriptors = (
+        tile.descriptors and variant.aligned and k.dim_stride == v.dim_stride == 1 and keys_in_page >= 16
+    )
+    keys = keys_in_page if descriptors else tile.keys
+    longest_stride = max(*variant.key_strides, *variant.value_strides)
+    merged = max(MERGED_PER_THREAD * 32 * tile.warps // v.padded, 1)
+    # A decode fills only `group` rows of its tile.
+    wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
+    merged_rows = min(tile.rows, wanted_rows, max(merged // 4, 1))
+    return Constants.of(
+        kv_heads=layer.num_kv_heads,
+        group=layer.group,
+        k=k,
+        v=v,
+        page=page,
+        descriptors=descriptors,
+        wide_offsets=longest_stride * (max(keys, page) + max(k.padded, v.padded)) >= 2**31,
+        has_prefix=variant.has_prefix,
+        positive_scale=variant.positive_scale,
+        softcap=layer.softcap,
+        native_tanh=layer.softcap and layer.dtype != torch.float32 and tuning.has_native_tanh(layer.device),
+        alibi=layer.alibi,
+        rows=tile.rows,
+        keys=keys,
+        band=math.gcd(layer.num_kv_heads, tile.band),
+        steady=tile.steady and layer.dtype != torch.float16,  # whose weights would overflow at 2**16
+        masks_all=tile.masks_all,
+        relocates=v.padded >= 128,
+        half_query=layer.kv_dtype.itemsize == 1 and layer.dtype == torch.bfloat16 and not tile.steady,
+        idle_programs=tuning.IDLE_PROGRAMS,
+        idle_split_tiles=math.ceil(tile.split_keys[0] / keys),
+        busy_split_tiles=math.ceil(tile.split_keys[1] / keys),
+        merged_rows=merged_rows,
+        merged_splits=min(merged // merged_rows, 16),
+    )
+
+
+def _head(size: int, strides: tuple[int, int], layer: LayerShape) -> Head:
+    padded = max(triton.next_power_of_2(size), 16)
+    # Tiles are powers of two, and padding 192 to 256 would waste a quarter of the work.
+    parts, width = (3, padded // 4) if 128 < size <= padded * 3 // 4 else (1, padded)
+    stride, dim_stride = strides
+    return Head.of(
+        size=size, padded=padded, parts=parts, width=width, stride=stride * layer.paged, dim_stride=dim_stride
+    )
