@@ -47,6 +47,9 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
                     asked = difference.cured(asked)
                 if finding.outcome is Outcome.MENDED:
                     spec = difference.cured(spec)
+    elif not drafter and _ignores_is_causal(config, unmended):
+        text = "The checkpoint says is_causal=False, and vLLM builds causal attention"
+        findings.append(Finding("direction", Outcome.WARNED, text))
     problems = [problem for finding in findings for problem in _refusals(finding)]
     treatment = treat(config, spec, drafter)
     if treatment.kernel and arguments.get("query_pre_quantized") and spec.kv_dtype.itemsize == 1:
@@ -81,6 +84,13 @@ def _counterpart(config: VllmConfig, name: str, built: LayerSpec) -> ReferenceLa
     heads = built.num_heads * config.parallel_config.tensor_parallel_size
     encodes = not built.cached and reference.spec.mask.direction is not Direction.BIDIRECTIONAL
     return None if model.is_multimodal_model and (encodes or heads != reference.spec.num_heads) else reference
+
+
+def _ignores_is_causal(config: VllmConfig, built: LayerSpec) -> bool:
+    """Without a reference, that is too little to mend a layer by."""
+    model = config.model_config
+    asks = model.runner_type == "pooling" and getattr(model.hf_text_config, "is_causal", True) is False
+    return asks and built.mask.direction is Direction.CAUSAL
 
 
 def _with_spans(config: VllmConfig, built: LayerSpec, reference: ReferenceLayer) -> LayerSpec:

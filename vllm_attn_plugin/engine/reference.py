@@ -69,7 +69,7 @@ def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
         mask = replace(mask, spans=False, clamp_spans=False)
     if mask.bidirectional_prompt and model.runner_type == "pooling":  # all of a sequence is its prompt
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
-    return as_we_follow(model.hf_text_config, layer.with_mask(mask))
+    return as_we_follow(model.hf_text_config, layer.with_mask(mask), not model.using_transformers_backend())
 
 
 def _takes_images(model: ModelConfig) -> bool:

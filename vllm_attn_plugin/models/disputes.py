@@ -19,10 +19,10 @@ DISPUTES = {
 }
 
 
-def as_we_follow(text_config: Any, layer: ReferenceLayer) -> ReferenceLayer:
+def as_we_follow(text_config: Any, layer: ReferenceLayer, vllms_own_code: bool) -> ReferenceLayer:
     """`layer` with the rule that we follow, and the dispute if that makes a difference."""
     spec, mask, model_type = layer.spec, layer.spec.mask, text_config.model_type
-    if model_type in _ONE_KEY_WIDER and mask.window:
+    if model_type in _ONE_KEY_WIDER and mask.window and vllms_own_code:
         return replace(layer.with_mask(replace(mask, window=mask.window + 1)), dispute="cohere_window")
     if model_type in _UNCLAMPED and mask.clamp_spans and mask.window:
         dispute = "gemma3_long_span" if mask.longest_span > mask.window else None

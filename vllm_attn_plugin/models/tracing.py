@@ -83,6 +83,7 @@ def trace(config: Any, architecture: str | None, trust_remote_code: bool, max_le
     text_config = config.get_text_config()
     if getattr(config, "is_causal", True) is False:  # vLLM takes this from either configuration
         text_config.is_causal = False
+    _restore_layers_without_rope(text_config)
     try:
         return _read(_build(model_class, config, trust_remote_code), length)
     except IsolatedError:
@@ -107,6 +108,16 @@ def _model_class(config: Any, architecture: str | None, trust_remote_code: bool)
     # vLLM reads some checkpoints into classes of its own.
     own_class = getattr(transformers, CONFIG_MAPPING_NAMES[config.model_type])
     return config if isinstance(config, own_class) else own_class.from_dict(config.to_dict()), model_class
+
+
+def _restore_layers_without_rope(text_config: Any) -> None:
+    """vLLM drops a layer type's entry if it is None, and the reference then fails to find it."""
+    rope, layer_types = (
+        getattr(text_config, "rope_parameters", None),
+        getattr(text_config, "layer_types", None),
+    )
+    if rope and layer_types and set(rope) <= set(layer_types):
+        text_config.rope_parameters = dict.fromkeys(layer_types) | rope
 
 
 def _text_class(model_class: Any, text_config: Any) -> Any:

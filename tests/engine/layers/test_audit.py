@@ -140,6 +140,11 @@ def test_an_unreadable_reference_stops_nothing(configure, monkeypatch):
     assert "ZeroDivisionError" in record_of(config).unchecked_reason
 
 
+def test_an_unread_model_that_drops_is_causal_is_warned_of(configure):
+    bloom = models.checkpoint("BloomForCausalLM", "bloom", is_causal=False)
+    assert outcomes(build(configure(bloom, runner="pooling"))[1]) == {"direction": "warned"}
+
+
 def test_a_general_backend_that_a_model_names_gives_way_to_ours(configure):
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
