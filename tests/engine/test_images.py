@@ -76,6 +76,30 @@ def test_gemma3_with_an_image_longer_than_the_window(tmp_path, monkeypatch):
     assert not error(model, *unguarded) < 2 * tolerance
 
 
+def test_gemma3_with_two_images_back_to_back_and_room_for_one(tmp_path):
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+
+    model = tiny_models.gemma3(tmp_path, window=128, image_side=8)
+    requests = {
+        "two": prompt("w1 <start_of_image><start_of_image> w2", 1, 2),
+        "one": prompt("<start_of_image> w3", 3),
+    }
+    # Its crops make one item of three images.
+    cropped = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+    wide = {"prompt": "<start_of_image>", "multi_modal_data": {"image": noise_image(4).resize((64, 32))}}
+    greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=4)
+    with engine(tmp_path, max_num_batched_tokens=80, limit_mm_per_prompt={"image": 2}) as llm:
+        with pytest.raises(VLLMValidationError, match=r"too small for one image|encoder cache"):
+            generate(llm, [wide | {"mm_processor_kwargs": cropped}])
+        for name, request in requests.items():
+            llm.llm_engine.add_request(name, request, greedy)
+        # A fixed number of steps, so that a request that waits for ever fails the test.
+        done = {out.request_id: out for _ in range(20) for out in llm.llm_engine.step() if out.finished}
+    assert done.keys() == requests.keys()
+    assert max(error(model, requests[name], done[name]) for name in done) < TOLERANCE["float32"]
+
+
 def test_gemma4_with_an_image_longer_than_the_window(engine_kernel, tmp_path):
     from vllm.exceptions import VLLMValidationError
 

@@ -1,5 +1,6 @@
 """The real scheduler and runner state, on Gemma 3's rule with a window of 4."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -129,6 +130,19 @@ def test_an_image_that_can_never_be_scheduled_is_refused(scheduler, monkeypatch)
     assert _refuse_oversized(lambda processor: fitting, made) is fitting
     with pytest.raises(VLLMValidationError, match="max_num_batched_tokens=5 is too small for one image of 6"):
         _refuse_oversized(lambda processor: oversized, made)
+
+
+@pytest.mark.parametrize(("last_is_embedded", "length"), [(False, 3), (True, 4)], ids=["marker", "embedding"])
+def test_an_image_gives_up_a_marker_that_it_shares_with_the_next(last_is_embedded, length):
+    from vllm_attn_plugin.engine.patches.overlapping_images import _separate
+
+    first, second = features([(2, 6), (5, 9)])
+    first.mm_position = replace(
+        first.mm_position, is_embed=torch.tensor([False, True, True, last_is_embedded])
+    )
+    _separate(lambda processor: SimpleNamespace(mm_features=[first, second]), None)
+    assert (first.mm_position.length, len(first.mm_position.is_embed)) == (length, length)
+    assert (second.mm_position.offset, second.mm_position.length) == (5, 4)
 
 
 def test_the_v2_runner_keeps_a_span_longer_than_the_window(configure, monkeypatch):
