@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
@@ -92,37 +91,10 @@ def test_a_mend_holds_on_two_ranks(tmp_path, parallelism):
     assert generation_error(output, reference) < TOLERANCE["float32"]
 
 
-def tiny_paligemma(folder):
-    words = tiny_models.tokenizer(image_token="<image>")
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.PaliGemmaConfig(
-        text_config=DECODER_SHAPE,
-        vision_config=vision | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
-        image_token_index=words.image_token_id,
-        projection_dim=SHAPE["hidden_size"],
-        hidden_size=SHAPE["hidden_size"],
-        vocab_size=SHAPE["vocab_size"],
-    )
-    model = tiny_models.save(transformers.PaliGemmaForConditionalGeneration, config, folder)
-    path = folder / "model.safetensors"  # saved without a level of the vision tower that vLLM expects
-    weights = {
-        name.replace(".vision_model.", ".").replace(
-            "vision_tower.", "vision_tower.vision_model."
-        ): each.clone()
-        for name, each in load_file(path).items()
-    }
-    save_file(weights, path, metadata={"format": "pt"})
-    images = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
-    images.image_seq_length = 16
-    processor = transformers.PaliGemmaProcessor(images, words)
-    processor.save_pretrained(folder)
-    return model, processor
-
-
 @pytest.fixture(scope="module")
 def paligemma(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paligemma")
-    return folder, *tiny_paligemma(folder)
+    return folder, *tiny_models.paligemma(folder)
 
 
 def prompt_error(output, reference, **inputs):

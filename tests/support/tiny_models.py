@@ -128,7 +128,36 @@ def gemma3(folder, window=24, image_side=4):
     projection = model.model.multi_modal_projector.mm_input_projection_weight  # starts at zero
     torch.nn.init.normal_(projection, std=0.2)
     model.save_pretrained(folder)
-    # Releases of transformers save these with a level more, or fewer, than vLLM expects.
+    _rename_vision_weights(folder)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, words, image_seq_length=image_side**2)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def paligemma(folder):
+    """An image takes 16 tokens. Returns the model and its processor."""
+    words = tokenizer(image_token="<image>")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(
+        text_config=DECODER_SHAPE,
+        vision_config=vision | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        image_token_index=words.image_token_id,
+        projection_dim=SHAPE["hidden_size"],
+        hidden_size=SHAPE["hidden_size"],
+        vocab_size=SHAPE["vocab_size"],
+    )
+    model = save(transformers.PaliGemmaForConditionalGeneration, config, folder)
+    _rename_vision_weights(folder)
+    images = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    images.image_seq_length = 16
+    processor = transformers.PaliGemmaProcessor(images, words)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def _rename_vision_weights(folder):
+    """Releases of transformers save these with a level more, or fewer, than vLLM expects."""
     path = folder / "model.safetensors"
     weights = {
         name.removeprefix("model.")
@@ -137,27 +166,33 @@ def gemma3(folder, window=24, image_side=4):
         for name, tensor in load_file(path).items()
     }
     save_file(weights, path, metadata={"format": "pt"})
-    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
-    processor = transformers.Gemma3Processor(images, words, image_seq_length=image_side**2)
-    processor.save_pretrained(folder)
-    return model, processor
+
+
+_GEMMA4_TEXT = DECODER_SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 16,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
+_GEMMA4_PATCHES = {"patch_size": 4, "pooling_kernel_size": 2}
+
+
+def _gemma4_tokenizer():
+    audio_tokens = {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
+    return tokenizer(**IMAGE_TOKENS, **audio_tokens, video_token="<|video|>")
+
+
+def _gemma4_token_ids(words):
+    return {f"{name}_id": getattr(words, f"{name}_id") for name in (*IMAGE_TOKENS, "video_token")}
 
 
 def gemma4(folder):
     """A square image takes 64 tokens, four times the window. Returns the model and its processor."""
-    audio_tokens = {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
-    words = tokenizer(**IMAGE_TOKENS, **audio_tokens, video_token="<|video|>")
-    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    words, patches = _gemma4_tokenizer(), _GEMMA4_PATCHES
     config = transformers.Gemma4Config(
-        text_config=DECODER_SHAPE
-        | {
-            "num_hidden_layers": 3,
-            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
-            "sliding_window": 16,
-            "global_head_dim": 128,
-            "hidden_size_per_layer_input": 0,
-            "use_bidirectional_attention": "vision",
-        },
+        text_config=dict(_GEMMA4_TEXT),
         vision_config=patches
         | {
             "hidden_size": 32,
@@ -169,7 +204,7 @@ def gemma4(folder):
             "position_embedding_size": 512,
             "default_output_length": 70,
         },
-        **{f"{name}_id": getattr(words, f"{name}_id") for name in (*IMAGE_TOKENS, "video_token")},
+        **_gemma4_token_ids(words),
         initializer_range=0.2,
     )
     model = save(transformers.Gemma4ForConditionalGeneration, config, folder)
@@ -183,6 +218,29 @@ def gemma4(folder):
         transformers.Gemma4ImageProcessor(**patches, max_soft_tokens=70),
         words,
         transformers.Gemma4VideoProcessor(**patches),
+        image_seq_length=70,
+    )
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def gemma4_unified(folder):
+    """As `gemma4`, with no vision tower."""
+    words, patches = _gemma4_tokenizer(), _GEMMA4_PATCHES
+    config = transformers.Gemma4UnifiedConfig(
+        text_config=dict(_GEMMA4_TEXT),
+        vision_config=patches | {"mm_embed_dim": 32, "output_proj_dims": 32, "num_soft_tokens": 70},
+        **_gemma4_token_ids(words),
+    )
+    model = save(transformers.Gemma4UnifiedForConditionalGeneration, config, folder)
+    for layer in model.model.language_model.layers:
+        torch.nn.init.constant_(layer.self_attn.q_norm.weight, 0.2)
+    model.save_pretrained(folder)
+    processor = transformers.Gemma4UnifiedProcessor(
+        transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        transformers.Gemma4UnifiedImageProcessor(**patches, max_soft_tokens=70),
+        words,
+        transformers.Gemma4UnifiedVideoProcessor(**patches),
         image_seq_length=70,
     )
     processor.save_pretrained(folder)
