@@ -4,9 +4,9 @@
 FAULTS = {
     "window one key too wide": "row 7 of",
     "ignored mask": "saw keys 0..",
-    "top-left alignment": "row 0 of Visibility(query_len=36",
+    "top-left alignment": "row 0 of Visibility(query_len=1, key_len=131",
     "inverted polarity": "row 0 of",
-    "dropped sinks": "with sinks, rows saw the right keys",
+    "dropped sinks": "the sinks have no effect",
     "wrong cache write": "its cache write left the wrong key",
 }
 

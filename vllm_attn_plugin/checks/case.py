@@ -39,6 +39,10 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     fp8: torch.dtype | None = None
+    # Too large for the dense reference, so a `Trial` compares some of its rows. The next two are for that.
+    sampled: bool = False
+    large_scores: bool = False
+    blocks: int | None = None
 
     @property
     def size(self) -> int:

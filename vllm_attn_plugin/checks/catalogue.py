@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import torch
@@ -107,4 +108,33 @@ def _shape_cases() -> Iterator[Case]:
         yield Case("strided caches", (*_WINDOWED_STEP, Visibility(40, 700, window=600)), layout=layout)
 
 
+def _limit_cases() -> Iterator[Case]:
+    """A large deployment's limits. They use few shapes of layer, since each may have to be compiled."""
+    case = partial(Case, sampled=True)
+    for rows in (1, 2):
+        for count in (65, 1025):
+            yield case("many sequences", tuple(Visibility(rows, 2 + 37 * n % 131) for n in range(count)))
+    yield case(
+        "many sequences", tuple(Visibility(n % 9 + 1, n % 9 + 1) for n in range(1025)), layout="packed"
+    )
+    for causal, window in ((True, None), (True, 4096), (False, None)):
+        yield case(
+            "long prompts", (Visibility(8195, 8195, causal=causal, window=window),), heads=1, kv_heads=1
+        )
+    yield case("long prompts", (Visibility(8195, 8195, causal=False),), layout="packed")
+    for window in (None, 4096):
+        for rows in (1, 4, 70):
+            batch = tuple(Visibility(rows, keys, window=window) for keys in (2**12, 2**14 + 1, 2**16 + 3))
+            yield case("long contexts", batch)
+    for rows in (1, 33):
+        yield case("full pages", tuple(Visibility(rows, keys) for keys in (128, 256, 512, 1024)))
+        # Past 16 bits, in a cache of about 2 GiB.
+        yield case("high block ids", (Visibility(rows, 700),) * 3, heads=1, kv_heads=1, blocks=2**16 + 9)
+    loud = partial(case, "large scores", large_scores=True)
+    for batch in (_STEP, _WINDOWED_STEP, (Visibility(1, 5), Visibility(1, 5000))):
+        yield from (loud(batch), loud(batch, sinks=True), loud(batch, softcap=50.0), loud(batch, scale=1.0))
+    yield loud((Visibility(300, 300, causal=False),), layout="packed")
+
+
 CASES = (*_rule_cases(), *_batch_cases(), *_option_cases(), *_shape_cases())
+LIMIT_CASES = tuple(_limit_cases())

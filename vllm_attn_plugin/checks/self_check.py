@@ -1,19 +1,36 @@
 """Proves a layer's kernel on the real device before it serves, and routes around it if it is wrong."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.layer_cases import cases_for
-from vllm_attn_plugin.checks.trial import Caches, Trial
+from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
+from vllm_attn_plugin.checks.limits import Limits
+from vllm_attn_plugin.checks.trial import Caches, Trial, trial_scoring
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.route import Fault, Route, choose_route
-from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.models.spec import LayerSpec
+from vllm_attn_plugin.kernels.route import Fault, Route, choose_route, warn_once
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 from vllm_attn_plugin.visibility.batch import HostBatch
+from vllm_attn_plugin.visibility.features import Feature
+
+# A small window puts both its edges in a small batch.
+SMALL_WINDOW = 7
+# For the small batches, which every kernel runs, whatever the deployment.
+_SMALL_LIMITS = Limits(rows=600, keys=4200)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What an engine knows of how a layer will be called."""
+
+    limits: Limits = field(default_factory=Limits)
+    # Makes a scratch cache in the engine's layout. With it, lengths and flags lie on the device too.
+    caches: Caches | None = field(default=None, compare=False)
+    scoring: Scoring | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -22,6 +39,9 @@ class SelfCheck:
 
     faults: tuple[Fault, ...] = ()
     passed: set[tuple] = field(default_factory=set)
+    # For each stock layer that the start-up probe ran on, whether it was right.
+    probed: dict[str, bool] = field(default_factory=dict)
+    _settled: set[tuple] = field(default_factory=set)
 
     def route(
         self,
@@ -29,40 +49,66 @@ class SelfCheck:
         spec: LayerSpec,
         device: torch.device,
         strict: bool,
-        caches: Caches | None = None,
+        deployment: Deployment | None = None,
     ) -> Route:
-        """Run all that `spec` can ask, and return a route that avoids any kernel which failed.
-
-        An engine passes `caches`, which makes a scratch cache of its own layout. Its batches are then
-        imitated too: their lengths and flags lie on the device.
-        """
-        shape = spec.shape(kernel, device)
-        if settings.self_check():
+        """Run all that `spec` can ask, and return a route that avoids any kernel which failed."""
+        shape, deployment = spec.shape(kernel, device), deployment or Deployment()
+        question = (kernel, spec, device, strict, deployment.limits)
+        if settings.self_check() and (*question, self.faults) not in self._settled:
             # Models are built under a default device, which may even be `meta`.
             with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                while fault := next(self._new_faults(kernel, spec, shape, strict, caches), None):
+                while fault := next(self._new_faults(kernel, spec, shape, strict, deployment), None):
                     self.faults += (fault,)
+            self._settled.add((*question, self.faults))
+            if deployment.limits.blocks and device.type != "cpu":
+                torch.get_device_module(device).empty_cache()  # the real cache needs the scratch one's room
         return choose_route(kernel, shape, spec.features, strict, self.faults)
 
     def _new_faults(
-        self, kernel: Kernel, spec: LayerSpec, shape: LayerShape, strict: bool, caches: Caches | None
+        self, kernel: Kernel, spec: LayerSpec, shape: LayerShape, strict: bool, deployment: Deployment
     ) -> Iterator[Fault]:
-        for case in cases_for(spec):
+        scoring = trial_scoring(spec.scores, shape, deployment.scoring)
+        small = list(small_cases(spec.mask, shape.block_size))
+        for case in dict.fromkeys([*small, *large_cases(spec.mask, shape.block_size, deployment.limits)]):
             features = shape.features | HostBatch.of(case.batch).features
             route = choose_route(kernel, shape, features, strict, self.faults)
-            if (question := (route.kernel, route.cache_writer, shape, case)) in self.passed:
+            question = (route.kernel, route.cache_writer, shape, spec.scores, case)
+            if question in self.passed or (case not in small and runs_in_python(route.kernel, shape.device)):
                 continue
-            trial = Trial(case, shape, route.cache_writer, caches)
+            trial = Trial(case, shape, scoring, route.cache_writer, deployment.caches)
             for suspect, test in (
                 (route.cache_writer, trial.wrong_write),
-                (route.kernel, partial(trial.wrong_keys, route.kernel)),
-                (route.kernel, partial(trial.wrong_numbers, route.kernel)),
+                (route.kernel, partial(trial.wrong_result, route.kernel)),
             ):
                 try:
                     wrong = test()
+                except torch.OutOfMemoryError:  # which says nothing of the kernel
+                    warn_once(f"The self-check on {shape} left out a case, for want of device memory.")
+                    break
                 except Exception as error:  # a vendor's operator may raise anything
                     wrong = f"under the rule '{case.topic}' it raised {type(error).__name__}: {error}"
                 if wrong:
                     yield Fault(suspect, shape, f"it failed its self-check on {shape}: {wrong}")
                     return
-            self.passed.add(question)
+            else:
+                self.passed.add(question)
+
+
+def small_cases(mask: MaskRule, block_size: int | None) -> Iterator[LayerCase]:
+    # A span is wider than the small window only if the layer must run one that is wider than its own.
+    is_wide = mask.clamp_spans or Feature.WIDE_SPANS in mask.features
+    narrow = replace(mask, window=mask.window and SMALL_WINDOW, longest_span=15 if is_wide else SMALL_WINDOW)
+    yield from LayerCases(narrow, block_size, _SMALL_LIMITS).at_edges()
+    if block_size or (mask.window or 0) < 256:  # packed keys are all rows too
+        yield from LayerCases(mask, block_size, _SMALL_LIMITS).at_window()
+
+
+def large_cases(mask: MaskRule, block_size: int | None, limits: Limits) -> Iterator[LayerCase]:
+    cases = LayerCases(mask, block_size, limits)
+    yield from cases.at_window()
+    yield from cases.at_limits()
+
+
+def runs_in_python(kernel: Kernel, device: torch.device) -> bool:
+    """On a CPU these are plain torch or interpreted: slow at a deployment's limits, and nobody's but ours."""
+    return device.type == "cpu" and kernel.name in ("torch", "triton")

@@ -1,120 +1,142 @@
-"""One case on the real device, through a scratch cache. Each test says what is wrong, or returns None."""
+"""One batch on one kernel, on the real device and through a scratch cache."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 
-from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch, shuffled_pages
-from vllm_attn_plugin.checks.probe import describe_keys, seen_keys
+from vllm_attn_plugin.checks.examination import Examination, WrongKeys
+from vllm_attn_plugin.checks.layer_cases import LayerCase
+from vllm_attn_plugin.checks.pages import Pages
+from vllm_attn_plugin.checks.sample import MARK, Sample
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.cache import quantise
-from vllm_attn_plugin.kernels.lowering import Operands
-from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.kernels.cache import CacheReader, quantise, write_cache
+from vllm_attn_plugin.kernels.lowering import Lowering, Operands
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
+from vllm_attn_plugin.models.spec import ScoreOptions
 from vllm_attn_plugin.visibility.batch import HostBatch
-from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
-from vllm_attn_plugin.visibility.reference import dense_mask
+from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 # caches(blocks) gives zeroed keys and values, each `[blocks, block_size, kv_heads, head_size]`.
 Caches = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
 
-# Beyond this many keys, only which of them each row sees is checked. Their numbers would take too long.
-MAX_NUMERIC_KEYS = 512
+# Of a large cache, only so many blocks are read back.
+MOST_READ_BLOCKS = 16
 
 
+def trial_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
+    """The layer's own scale and cap, with sinks, slopes and fp8 scales that are sure to show.
+
+    A compiled kernel has a program for each type of argument, so they take the types of those in `served`.
+    """
+    heads = torch.arange(layer.num_heads, dtype=torch.float32, device=layer.device)
+    scales = (0.75, 1.5) if layer.kv_dtype in FP8_DTYPES else (1.0, 1.0)
+    scoring = Scoring(
+        layer.head_size**-0.5 if scores.scale is None else scores.scale,
+        scores.softcap,
+        3 - heads % 8 if layer.sinks else None,
+        0.5 ** (1 + heads % 8) if layer.alibi else None,
+        *scales,
+    )
+    if served and served.sinks is not None and scoring.sinks is not None:
+        scoring = replace(scoring, sinks=scoring.sinks.to(served.sinks.dtype))
+    if served and served.device_scales:
+        on_device = (heads.new_tensor(scales[0]), heads.new_tensor(scales[1]))
+        scoring = replace(scoring, device_scales=on_device)
+    return scoring
+
+
+@dataclass(frozen=True, eq=False)
 class Trial:
-    def __init__(self, case: Case, layer: LayerShape, writer: Kernel, caches: Caches | None) -> None:
-        self._case, self._layer, self._writer, self._caches = case, layer, writer, caches
-        self._scoring, batch = case.scoring(layer.device), HostBatch.of(case.batch)
-        self._batch: Batch = batch
-        self._table: torch.Tensor | None = None
-        if layer.block_size is not None:
-            table, self._slots, self._blocks = shuffled_pages(batch.key_lens.tolist(), layer.block_size)
-            self._table = table.to(layer.device)
-            if caches is not None:
-                self._batch = DeviceBatch.of(batch, layer.device)
-        self._is_small = batch.key_lens.sum() <= MAX_NUMERIC_KEYS
+    """Each test says what is wrong, or returns None. With `caches`, an engine's batches are imitated too."""
+
+    case: LayerCase
+    layer: LayerShape
+    scoring: Scoring
+    writer: Kernel
+    caches: Caches | None = None
 
     def wrong_write(self) -> str | None:
-        if self._table is None or not self._is_small:
+        if self._pages is None:
             return None
-        inputs = self._inputs
-        for name, rows, cache in zip(
-            ("key", "value"), inputs.packed, self._stored(*inputs.packed), strict=True
+        sample, (table, slots, blocks) = Sample.noise(self._batch, self.layer, self.scoring), self._pages
+        caches, size = self._stored(*sample.tensors()[1:]), self.layer.block_size or 0
+        used = table.unique().long()
+        read = torch.cat([used[:: -(-len(used) // MOST_READ_BLOCKS)], torch.tensor([0, blocks - 1])]).unique()
+        read_slots = (read[:, None] * size + torch.arange(size)).flatten()
+        reader = CacheReader(
+            (read_slots // size).to(self.layer.device), (read_slots % size).to(self.layer.device)
+        )
+        is_read = torch.isin(slots, read_slots)
+        for name, cache, words, scale, unwritten in (
+            ("key", caches[0], sample.key, self.scoring.k_scale, 0),
+            ("value", caches[1], sample.value, self.scoring.v_scale, MARK),
         ):
-            scale = self._scoring.k_scale if name == "key" else self._scoring.v_scale
-            actual = cache.cpu().float().flatten(0, 1)
-            expected = torch.zeros_like(actual)
-            expected[self._slots] = quantise(rows, cache.dtype, scale).float()
-            if len(slots := (actual != expected).flatten(1).any(1).nonzero()):
-                return f"its cache write left the wrong {name} in slot {int(slots[0])}"
+            actual = reader(cache).cpu().float().transpose(0, 1)
+            expected = torch.full_like(actual, unwritten)
+            written = quantise(words, cache.dtype, scale).float()[sample.key_words[is_read]]
+            expected[torch.searchsorted(read_slots, slots[is_read])] = written
+            if len(wrong := read_slots[(actual != expected).flatten(1).any(1)]):
+                return f"its cache write left the wrong {name} in slot {int(wrong[0])}"
         return None
 
-    def wrong_keys(self, runner: Kernel) -> str | None:
-        case, scoring = self._case, self._scoring
-        if scoring.alibi_slopes is not None:  # they would round far keys' weights to zero
-            scoring = replace(scoring, alibi_slopes=torch.zeros_like(scoring.alibi_slopes))
-        query = torch.zeros(self._batch.num_rows, case.heads, case.head_size)
-
-        def attend(values: torch.Tensor) -> torch.Tensor:
-            return self._attend(
-                runner, query, values.new_zeros(*values.shape[:2], case.head_size), values, scoring
-            )
-
-        for rule, seen in zip(
-            case.batch, seen_keys(attend, case.batch, case.kv_heads, self._layer.value_size), strict=True
-        ):
-            expected = dense_mask(rule)
-            for row in (seen != expected).any(1).nonzero().flatten().tolist():
-                return (
-                    f"under the rule '{case.topic}', row {row} of {rule} saw keys {describe_keys(seen[row])} "
-                    f"instead of {describe_keys(expected[row])}"
-                )
-        return None
-
-    def wrong_numbers(self, runner: Kernel) -> str | None:
-        if not self._is_small:
+    def wrong_result(self, runner: Kernel) -> str | None:
+        batch = self._batch
+        is_served = self.caches is not None and self.layer.paged
+        lowering = runner.lower(
+            DeviceBatch.of(batch, self.layer.device) if is_served else batch,
+            self.layer,
+            self._pages.table.to(self.layer.device) if self._pages else None,
+        )
+        examination = Examination(partial(self._attend, lowering), self.case.batch, self.layer, self.scoring)
+        if (finding := examination.finding(self.case.large_scores)) is None:
             return None
-        inputs = self._inputs
-        actual = self._attend(runner, inputs.query, *inputs.packed, self._scoring)
-        if (fault := mismatch(actual, inputs.reference())) is None:
-            return None
-        options = "".join(sorted(f" with {feature.value}" for feature in self._layer.features))
-        return f"under the rule '{self._case.topic}'{options}, rows saw the right keys, but {fault}"
+        if isinstance(finding, WrongKeys):
+            rule, row, seen, wanted = finding
+            text = f"row {row} of {rule} saw keys {seen} instead of {wanted}"
+        else:
+            text = finding.text
+        return f"under the rule '{self.case.topic}', {text}"
 
     @cached_property
-    def _inputs(self) -> Inputs:
-        return Inputs.of(self._case, self._layer.dtype, torch.device("cpu"), FINITE_POISON)
+    def _batch(self) -> HostBatch:
+        return HostBatch.of(self.case.batch)
+
+    @cached_property
+    def _pages(self) -> Pages | None:
+        size = self.layer.block_size
+        return None if size is None else Pages.of(self.case.batch, size, self.case.blocks)
+
+    @cached_property
+    def _scratch(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each block that the batch may touch holds zero keys, and values that show if a row sees them."""
+        assert self._pages and self.layer.block_size
+        layer, size, (table, _, blocks) = self.layer, self.layer.block_size, self._pages
+        sizes = (layer.head_size, layer.value_size)
+        empty = partial(
+            torch.empty, blocks, size, layer.num_kv_heads, dtype=layer.kv_dtype, device=layer.device
+        )
+        key, value = self.caches(blocks) if self.caches else (empty(sizes[0]), empty(sizes[1]))
+        touched = torch.cat([table.flatten().long(), torch.tensor([0, blocks - 1])]).unique()
+        slots = (touched[:, None] * size + torch.arange(size)).flatten().to(layer.device)
+        for cache, filler in ((key, 0.0), (value, MARK)):
+            rows = torch.full((1, *cache.shape[2:]), filler, dtype=layer.dtype, device=layer.device)
+            write_cache(slots, (rows.expand(len(slots), -1, -1), cache, 1.0))
+        return key, value
 
     def _attend(
-        self, runner: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+        self, lowering: Lowering, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
-        query = self._on_device(query)
         out = query.new_full((*query.shape[:2], value.shape[-1]), torch.nan)
-        runner.lower(self._batch, self._layer, self._table).run(
-            Operands(query, *self._stored(key, value), out, scoring)
-        )
+        lowering.run(Operands(query, *self._stored(key, value), out, self.scoring))
         return out
 
     def _stored(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        layer = self._layer
-        if layer.block_size is None:
-            return self._on_device(key), self._on_device(value)
-        if self._caches is not None:
-            caches = self._caches(self._blocks)
-        else:
-            zeros = partial(
-                torch.zeros, self._blocks, layer.block_size, dtype=layer.kv_dtype, device=layer.device
-            )
-            caches = (zeros(*key.shape[1:]), zeros(*value.shape[1:]))
+        if self._pages is None:
+            return key, value
         # The last row is padding, as in an engine's step. It must be written nowhere.
-        key, value = (
-            self._on_device(torch.cat([rows, rows.new_ones(1, *rows.shape[1:])])) for rows in (key, value)
-        )
-        slots = torch.cat([self._slots, torch.tensor([-1])]).to(layer.device)
-        self._writer.write_cache(key, value, *caches, slots, self._scoring)
-        return caches
-
-    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._layer.dtype).to(self._layer.device)  # not every device converts float64
+        key, value = (torch.cat([rows, rows.new_ones(1, *rows.shape[1:])]) for rows in (key, value))
+        slots = torch.cat([self._pages.slots, torch.tensor([-1])]).to(self.layer.device)
+        self.writer.write_cache(key, value, *self._scratch, slots, self.scoring)
+        return self._scratch

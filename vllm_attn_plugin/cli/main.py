@@ -72,7 +72,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = _Parser(
         prog="vllm-attn",
         description="Check, explain and time vllm-attn-plugin on this machine.",
-        epilog="Exit codes: 0 all is well, 1 a problem was found, 2 bad usage, 3 time ran out first.",
+        epilog="Exit codes: 0 all is well, 1 a problem was found, 2 bad usage, 3 something was not run.",
     )
     version = installed_versions().get("vllm-attn-plugin", "(not installed)")
     parser.add_argument("--version", action="version", version=f"vllm-attn {version}")
@@ -99,8 +99,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     )
     verify.add_argument("--model", help="compare the engine with transformers on this name or folder")
     verify.add_argument(
-        "--full", action="store_true", help="run every case in every dtype, however long it takes"
+        "--full", action="store_true", help="run the cases in every dtype, not only the usual"
     )
+    add_seconds(verify, "--time-limit", None, "start no case after this long (default: run them all)")
     verify.add_argument("--report", metavar="FILE", help="write the report here, even if all is well")
 
     explain = command(

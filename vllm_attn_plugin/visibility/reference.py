@@ -7,11 +7,14 @@ import torch
 from vllm_attn_plugin.visibility.rule import Visibility
 
 
-def dense_mask(rule: Visibility, device: torch.device | None = None) -> torch.Tensor:
-    """`[query_len, key_len]`, True where the row sees the key."""
+def dense_mask(
+    rule: Visibility, device: torch.device | None = None, rows: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`[query_len, key_len]`, or only these `rows` of it. True where the row sees the key."""
     p = torch.arange(rule.key_len - rule.query_len, rule.key_len, device=device)[:, None]
+    p = p if rows is None else p[rows]
     k = torch.arange(rule.key_len, device=device)[None, :]
-    everywhere = torch.ones(rule.query_len, rule.key_len, dtype=torch.bool, device=device)
+    everywhere = torch.ones(len(p), rule.key_len, dtype=torch.bool, device=device)
     near = everywhere if rule.window is None else (p - k).abs() < rule.window
     base = ((k <= p) | (not rule.causal)) & (near | (k < rule.prefix))
     shared = ~everywhere

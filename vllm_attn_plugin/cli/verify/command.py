@@ -2,21 +2,18 @@
 
 from argparse import Namespace
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.catalogue import CASES
 from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel
 from vllm_attn_plugin.cli.output import Report, progress, table
 from vllm_attn_plugin.cli.verify import bug_report
-from vllm_attn_plugin.cli.verify.sweep import Failure, smallest, sweep
+from vllm_attn_plugin.cli.verify.sweep import Outcome, smallest, sweep, topics
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
-
-# With imports, and a last case that has to compile, this keeps a run under a minute.
-QUICK_SECONDS = 35
 
 
 def run(arguments: Namespace) -> Report:
@@ -28,7 +25,7 @@ def run(arguments: Namespace) -> Report:
     usual = torch.float16 if device.type == "cpu" else torch.bfloat16  # Triton's interpreter lacks bfloat16
     dtypes = list(FLOAT_DTYPES) if arguments.full else [usual]
     progress(f"Verifying {', '.join(names)}...")
-    result = sweep(kernels, dtypes, device, None if arguments.full else QUICK_SECONDS)
+    result = sweep(kernels, dtypes, device, arguments.time_limit)
 
     data: dict[str, Any] = {
         "device": device_name(device),
@@ -38,20 +35,28 @@ def run(arguments: Namespace) -> Report:
         "smallest_failure": _described(smallest(result.failures, device)) if result.failures else None,
         "failures": list(map(_described, result.failures)),
     }
-    topics = dict.fromkeys(case.topic for case in CASES)
-    rows = [(topic, *map(_cell, result.counts[topic].values())) for topic in topics]
+    rows = [(topic, *map(_cell, result.counts[topic].values())) for topic in topics()]
     parts = [f"{data['device']}, in {', '.join(data['dtypes'])}", table([("feature", *names), *rows])]
     total = sum((counts for by_kernel in result.counts.values() for counts in by_kernel.values()), Counter())
     summary = f"{total['passed']} cases passed and {total['failed']} failed."
     parts.append(
-        summary + f" {total['not run']} were left out to save time: --full runs them." * ("not run" in total)
+        summary + f" {total['not run']} were not run, for want of time or memory." * ("not run" in total)
     )
+    missed = [] if arguments.kernel else [name for name in _wanted(device) if causes[name]]
+    parts += [f"The {name} kernel was not run, since it is unavailable: {causes[name]}." for name in missed]
     if failure := data["smallest_failure"]:
         parts.append(
             "The smallest failing case, on {kernel} in {dtype}:\n  {case}\n  {fault}".format(**failure)
         )
-    ok = False if result.failures else (total["passed"] > 0 or None)
+    ok = False if result.failures else None if missed or total["not run"] or not total["passed"] else True
     return bug_report.filed(Report(data, "\n\n".join(parts), ok), arguments.report)
+
+
+def _wanted(device: torch.device) -> list[str]:
+    """The kernel that would serve here, were it available."""
+    if (name := settings.backend()) in settings.KERNEL_NAMES:
+        return [name]
+    return [name for name in settings.KERNEL_NAMES if device.type in get_kernel(name).default_on][:1]
 
 
 def _cell(counts: Counter) -> str:
@@ -60,9 +65,13 @@ def _cell(counts: Counter) -> str:
         return f"FAILED {counts['failed']}/{ran}"
     if not ran:
         return "not run" if accepted else "falls back"
-    return f"ok {ran}/{accepted}" + f", {counts['refused']} fall back" * ("refused" in counts)
+    verdict = f"ok {ran}/{accepted}" if ran == accepted else f"only {ran}/{accepted} run"
+    return verdict + f", {counts['refused']} fall back" * ("refused" in counts)
 
 
-def _described(failure: Failure) -> dict[str, str]:
-    kernel, dtype, case, fault = failure
-    return {"kernel": kernel.name, "dtype": dtype_name(dtype), "case": repr(case), "fault": fault}
+def _described(failure: Outcome) -> dict[str, str | None]:
+    kernel, dtype, case, _, fault = failure
+    text = repr(replace(case, batch=case.batch[:8])) + f", and {len(case.batch) - 8} more sequences" * (
+        len(case.batch) > 8
+    )
+    return {"kernel": kernel.name, "dtype": dtype_name(dtype), "case": text, "fault": fault}
