@@ -7,7 +7,7 @@ import torch
 
 from tests.support.planted import planted
 from vllm_attn_plugin.checks.limits import Limits
-from vllm_attn_plugin.checks.self_check import Deployment, SelfCheck
+from vllm_attn_plugin.checks.self_check import SelfCheck
 from vllm_attn_plugin.kernels.route import FallbackError, resolve
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule, ScoreOptions
 
@@ -26,7 +26,7 @@ def caught_at_start_up(kernel, fault, limits=SERVER):
         for window in (1024, None):
             spec = LayerSpec(mask=MaskRule(window=window), scores=ScoreOptions(0.1, sinks=True), **sizes)
             try:
-                SelfCheck().route(resolve(kernel, CPU, strict=True), spec, CPU, True, Deployment(limits))
+                SelfCheck().route(resolve(kernel, CPU, strict=True), spec, CPU, True, limits=limits)
             except FallbackError as error:
                 assert "failed its self-check" in str(error)
                 assert (" it raised " in str(error)) == fault.startswith("raises"), error

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.sabotage import FAULTS, sabotage
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.self_check import Deployment, SelfCheck
+from vllm_attn_plugin.checks.self_check import SelfCheck
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.route import FallbackError, choose_route, get_kernel, resolve
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
@@ -61,7 +61,7 @@ def test_a_right_kernel_passes_and_draws_no_random_number(kernel, device, names,
     spec, state = spec_with(names, paged, window=100), torch.random.get_rng_state()
     kernel = resolve(kernel, device, strict=True)
     with torch.device("meta"):
-        SelfCheck().route(kernel, spec, device, False, Deployment(caches=engine_caches(spec, device)))
+        SelfCheck().route(kernel, spec, device, strict=False, caches=engine_caches(spec, device))
     assert "self-check" not in caplog.text
     assert torch.equal(state, torch.random.get_rng_state())
 

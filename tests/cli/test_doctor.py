@@ -49,6 +49,13 @@ def test_a_vendor_library_that_fails_to_import(cli, stub, monkeypatch, strict, s
     assert sum("libhccl.so" in line for line in cli(*PATIENT).data[section]) == 1
 
 
+def test_a_torch_npu_that_breaks_vllms_import_is_blamed(cli, stub):
+    stub("torch_npu", "raise ImportError('libhccl.so: cannot open shared object file')")
+    (problem,) = cli(*PATIENT).data["problems"]
+    assert "torch_npu is installed but fails to import" in problem and "libhccl.so" in problem
+    assert "Install one of those" not in problem
+
+
 @pytest.mark.parametrize(
     ("source", "named"),
     [("raise OSError('libcuda.so is missing')", "libcuda.so"), ("import os; os._exit(9)", "status 9")],

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -20,6 +21,8 @@ from vllm_attn_plugin import settings
         ("verify --report /no/such/folder/report.json", "/no/such/folder"),
         ("verify --model /no/such/folder", "/no/such/folder"),
         ("verify --model any --full", "--full"),
+        ("verify --model=", "--model: it is empty"),
+        ("verify --stock", "--stock needs --model"),
         ("explain", "model"),
         ("explain /no/such/folder", "/no/such/folder"),
         ("explain tests", "No model config"),
@@ -73,3 +76,32 @@ def test_a_closed_pipe_ends_quietly():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_off_with_a_model_gets_one_line(cli, monkeypatch):
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, "off")
+    code, _, err = cli("verify", "--model", "any")
+    assert code == 2
+    assert "=off" in err and "--stock" in err and err.count("\n") == 1
+
+
+def test_a_config_field_of_the_wrong_type_is_named_with_its_cause(cli, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "sliding_window": "wide"}')
+    code, _, err = cli("verify", "--model", tmp_path)
+    assert code == 2
+    assert "sliding_window" in err and "'wide'" in err and err.count("\n") == 1
+
+
+def test_a_full_standard_output_gets_one_line():
+    command = [sys.executable, "-m", "vllm_attn_plugin.cli", "doctor", "--time-limit", "1"]
+    with open("/dev/full", "w") as full:
+        run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert run.returncode == 2
+    assert run.stderr.splitlines()[-1].endswith("No space left on device")
+    assert "Traceback" not in run.stderr
+
+
+def test_an_ascii_standard_output_gets_escapes():
+    command = [sys.executable, "-m", "vllm_attn_plugin.cli", "doctor", "--time-limit", "1"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii", "VLLM_PLUGINS": "caf\u00e9"}
+    assert b"caf\\xe9" in subprocess.run(command, capture_output=True, env=environment).stdout

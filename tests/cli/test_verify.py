@@ -1,19 +1,23 @@
 import json
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from tests.support import tiny_models
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.cli.verify import command, sweep
+from vllm_attn_plugin.cli.verify import sweep
 from vllm_attn_plugin.kernels.torch.kernel import KERNEL
 
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    monkeypatch.setattr(sweep, "QUICK_SIZE", 5e6)
-    monkeypatch.setattr(command, "QUICK_SECONDS", 600)
+    for name in ("CASES", "LIMIT_CASES"):
+        small = [case for case in getattr(sweep, name) if case.size < 5e6 and not case.blocks]
+        monkeypatch.setattr(sweep, name, small)
 
 
 def test_a_right_kernel(cli, engine_kernel, small_cases):
@@ -38,12 +42,23 @@ def test_the_smallest_failure_names_its_keys_and_is_filed(cli, kernel, small_cas
     assert "torch" in data["versions"]
 
 
-def test_cases_that_time_ran_out_on_are_not_called_passed(cli, monkeypatch):
-    monkeypatch.setattr(command, "QUICK_SECONDS", -1)
-    code, out, _ = cli("verify", "--kernel", "torch")
+def test_one_case_left_out_is_no_pass(cli, small_cases, monkeypatch):
+    monkeypatch.setattr(sweep, "time", SimpleNamespace(monotonic=count().__next__))
+    code, out, _ = cli("verify", "--kernel", "torch", "--time-limit", 3)
     assert code == 3
-    assert "0 cases passed" in out
-    assert "--full runs them" in out
+    assert "3 cases passed and 0 failed" in out
+    assert "were not run" in out
+
+
+def test_a_kernel_that_would_serve_but_is_unavailable_is_no_pass(cli, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(sweep, "CASES", sweep.CASES[:1])
+    monkeypatch.setattr(sweep, "LIMIT_CASES", ())
+    assert cli("verify").code == 0
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
+    code, out, _ = cli("verify")
+    assert code == 3
+    assert "The ascend kernel was not run" in out
 
 
 @pytest.fixture
@@ -61,24 +76,59 @@ def verify_model(cli, monkeypatch, tmp_path):
     [
         (tiny_models.gemma3, ["--dtype", "bfloat16"], "an image span"),
         (tiny_models.modernbert, ["--dtype", "float32"], "a long prompt, beyond the window of 9"),
+        (tiny_models.mistral, ["--dtype", "float32", "--kv-cache-dtype", "fp8"], "a cached prefix"),
         (None, ["--dtype", "float32"], "cross attention"),
     ],
-    ids=["images", "encoder", "audio"],
+    ids=["images", "encoder", "fp8", "audio"],
 )
 def test_a_model_that_the_engine_gets_right(verify_model, tmp_path, build, flags, topic):
     outcome = verify_model(tmp_path if build and build(tmp_path) else "openai/whisper-tiny", *flags)
     assert outcome.code == 0, outcome.out
     assert outcome.data["backends"] == ["PLUGIN_TORCH"]
     assert outcome.data["inputs"][-1]["input"] == topic
+    assert {layer["probe"] for layer in outcome.data["layers"]} == {"passed"}
 
 
-def test_a_model_whose_window_is_one_key_too_wide(verify_model, tmp_path, monkeypatch):
+@pytest.fixture
+def wide_window(monkeypatch):
     lower = KERNEL.lower
     monkeypatch.setattr(
         type(KERNEL), "lower", lambda _, batch, *rest: lower(replace(batch, window=batch.window + 1), *rest)
     )
     monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")
+
+
+def test_a_model_whose_window_is_one_key_too_wide(verify_model, tmp_path, wide_window):
     tiny_models.mistral(tmp_path, window=40)
     outcome = verify_model(tmp_path, "--dtype", "float32")
     assert outcome.code == 1
     assert [row["ok"] for row in outcome.data["inputs"]] == [True, False, False]
+
+
+def test_the_probe_needs_no_weights_and_sees_one_key_in_bfloat16(verify_model, tmp_path, wide_window):
+    config = transformers.MistralConfig(**tiny_models.SHAPE, architectures=["MistralForCausalLM"])
+    config.sliding_window, config.max_position_embeddings = 4096, 8192
+    config.save_pretrained(tmp_path)
+    outcome = verify_model(tmp_path, "--dtype", "bfloat16", "--load-format", "dummy", "--skip-tokenizer-init")
+    assert (outcome.code, outcome.data["inputs"]) == (1, [])
+    assert outcome.data["problems"] == ["layer 0, row 4096 saw keys 0..4096; the model asks for 1..4096"]
+
+
+@pytest.mark.only_on("xpu")
+def test_a_pass_on_the_self_checks_fallback_is_a_failure(verify_model, kernel, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setenv(settings.BACKEND_VARIABLE, kernel)
+    sabotage(monkeypatch, kernel, "window one key too wide")
+    tiny_models.mistral(tmp_path)
+    outcome = verify_model(tmp_path, "--dtype", "float16", "--load-format", "dummy")
+    layer, (problem,) = outcome.data["layers"][0], outcome.data["problems"]
+    assert outcome.code == 1
+    assert (layer["kernel"], layer["fell_back_from"], layer["probe"]) == ("torch", kernel, "passed")
+    assert problem.startswith(f"the {kernel} kernel: it failed its self-check")
+
+
+def test_an_option_that_vllm_rejects_is_named(verify_model, tmp_path):
+    tiny_models.mistral(tmp_path)
+    outcome = verify_model(tmp_path, "--block-size", 0)
+    assert outcome.code == 1
+    assert outcome.data["error"].startswith("--block-size 0: ")

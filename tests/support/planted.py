@@ -84,7 +84,14 @@ def _window(change, when=lambda call: True):
 
 
 def _sinks(change):
-    return lambda call: call.run() if call.sinks is None else call.run(sinks=change(call.sinks))
+    """They reach an operator as an argument, or else are weighed against its log-sum-exp."""
+
+    def fault(call):
+        call.run(sinks=None if call.sinks is None else change(call.sinks))
+        if call.sinks is None and len(call.result) > 1 and call.result[1].numel():
+            call.result[1].copy_(change(call.result[1].mT).mT)
+
+    return fault
 
 
 def _output(spoil):
@@ -176,8 +183,8 @@ ATTENTION_FAULTS = {
     "pages read in ascending order": _paged(lambda call: {"table": call.table.sort(1).values}),
     "subtracts no maximum": _beyond_score(88.7, lambda out: out.fill_(torch.nan)),
     "wrong once a score passes 50": _beyond_score(50, lambda out: out.mul_(0.5)),
-    "sinks are scaled like scores": _sinks(lambda sinks: sinks / 8),
-    "sinks go to the next head": _sinks(lambda sinks: sinks.roll(1)),
+    "sinks are weighed in base 2": _sinks(lambda logits: logits * 1.443),
+    "sinks go to the next head": _sinks(lambda logits: logits.roll(1, -1)),
     "heads meet the wrong KV head": _swapped_groups,
     "last row is zero": _output(lambda out, call: out[-1].zero_()),
     "last column is zero": _output(lambda out, call: out[..., -1].zero_()),

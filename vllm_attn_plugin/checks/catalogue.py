@@ -121,7 +121,7 @@ def _limit_cases() -> Iterator[Case]:
         yield case(
             "long prompts", (Visibility(8195, 8195, causal=causal, window=window),), heads=1, kv_heads=1
         )
-    yield case("long prompts", (Visibility(8195, 8195, causal=False),), layout="packed")
+    yield case("long prompts", (Visibility(8195, 8195, causal=False),), layout="packed", heads=1, kv_heads=1)
     for window in (None, 4096):
         for rows in (1, 4, 70):
             batch = tuple(Visibility(rows, keys, window=window) for keys in (2**12, 2**14 + 1, 2**16 + 3))

@@ -1,6 +1,6 @@
 """Proves a layer's kernel on the real device before it serves, and routes around it if it is wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,16 +23,6 @@ SMALL_WINDOW = 7
 _SMALL_LIMITS = Limits(rows=600, keys=4200)
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """What an engine knows of how a layer will be called."""
-
-    limits: Limits = field(default_factory=Limits)
-    # Makes a scratch cache in the engine's layout. With it, lengths and flags lie on the device too.
-    caches: Caches | None = field(default=None, compare=False)
-    scoring: Scoring | None = field(default=None, compare=False)
-
-
 @dataclass
 class SelfCheck:
     """What one engine has found out about its kernels. Nothing that passed is run twice."""
@@ -49,33 +39,47 @@ class SelfCheck:
         spec: LayerSpec,
         device: torch.device,
         strict: bool,
-        deployment: Deployment | None = None,
+        caches: Caches | None = None,
+        limits: Limits | None = None,
+        served: Scoring | None = None,
     ) -> Route:
-        """Run all that `spec` can ask, and return a route that avoids any kernel which failed."""
-        shape, deployment = spec.shape(kernel, device), deployment or Deployment()
-        question = (kernel, spec, device, strict, deployment.limits)
+        """Run all that `spec` can ask, and return a route that avoids any kernel which failed.
+
+        An engine passes the rest, so that the programs that are checked are those that serve. `caches` makes
+        a scratch cache of its layout, and `served` is the layer's own scoring.
+        """
+        shape, limits = spec.shape(kernel, device), limits or Limits()
+        question = (kernel, spec, device, strict, limits)
         if settings.self_check() and (*question, self.faults) not in self._settled:
             # Models are built under a default device, which may even be `meta`.
             with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                while fault := next(self._new_faults(kernel, spec, shape, strict, deployment), None):
+                trial = partial(
+                    Trial, layer=shape, scoring=trial_scoring(spec.scores, shape, served), caches=caches
+                )
+                while fault := next(self._new_faults(kernel, spec, shape, strict, limits, trial), None):
                     self.faults += (fault,)
             self._settled.add((*question, self.faults))
-            if deployment.limits.blocks and device.type != "cpu":
+            if limits.blocks and device.type != "cpu":
                 torch.get_device_module(device).empty_cache()  # the real cache needs the scratch one's room
         return choose_route(kernel, shape, spec.features, strict, self.faults)
 
     def _new_faults(
-        self, kernel: Kernel, spec: LayerSpec, shape: LayerShape, strict: bool, deployment: Deployment
+        self,
+        kernel: Kernel,
+        spec: LayerSpec,
+        shape: LayerShape,
+        strict: bool,
+        limits: Limits,
+        trial_of: Callable[..., Trial],
     ) -> Iterator[Fault]:
-        scoring = trial_scoring(spec.scores, shape, deployment.scoring)
         small = list(small_cases(spec.mask, shape.block_size))
-        for case in dict.fromkeys([*small, *large_cases(spec.mask, shape.block_size, deployment.limits)]):
+        for case in dict.fromkeys([*small, *large_cases(spec.mask, shape.block_size, limits)]):
             features = shape.features | HostBatch.of(case.batch).features
             route = choose_route(kernel, shape, features, strict, self.faults)
             question = (route.kernel, route.cache_writer, shape, spec.scores, case)
             if question in self.passed or (case not in small and runs_in_python(route.kernel, shape.device)):
                 continue
-            trial = Trial(case, shape, scoring, route.cache_writer, deployment.caches)
+            trial = trial_of(case, writer=route.cache_writer)
             for suspect, test in (
                 (route.cache_writer, trial.wrong_write),
                 (route.kernel, partial(trial.wrong_result, route.kernel)),

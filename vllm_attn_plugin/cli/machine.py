@@ -87,9 +87,21 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
                 source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
             )
     except Exception as error:
-        cause = re.split(r"\n|Please verify", str(error))[0].strip()
+        # A first line that ends in a colon only announces the cause.
+        cause = " ".join(re.split(r"(?<!:)\n|Please verify", str(error))[0].split())
         raise UsageError(f"No model config can be read from {model!r}: {cause}") from error
     return arguments
+
+
+def start_up_error(error: Exception) -> str:
+    """vLLM validates through pydantic, which buries option and cause in a dump of the configuration."""
+    if not hasattr(error, "errors"):
+        return f"{type(error).__name__}: {error}"
+    lines = []
+    for each in error.errors():
+        option = f"--{str(each['loc'][0]).replace('_', '-')} {each['input']}: " if each["loc"] else ""
+        lines.append(option + each["msg"].removeprefix("Value error, "))
+    return "\n".join(lines)
 
 
 @contextmanager

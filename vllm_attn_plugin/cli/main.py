@@ -33,11 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE_EXIT_CODE
     except KeyboardInterrupt:
         return INTERRUPTED_EXIT_CODE
+    text = json.dumps({"ok": report.ok} | report.data, indent=2) if arguments.json else report.text
+    encoding = sys.stdout.encoding or "utf-8"
     try:
-        text = json.dumps({"ok": report.ok} | report.data, indent=2) if arguments.json else report.text
-        print(text, flush=True)
-    except BrokenPipeError:  # the reader has seen enough, and Python must not flush to it again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python must not flush to it again
+        if not isinstance(error, BrokenPipeError):  # whose reader has seen enough
+            print(f"vllm-attn: The result cannot be written to standard output: {error}", file=sys.stderr)
+            return USAGE_EXIT_CODE
     return EXIT_CODES[report.ok]
 
 
@@ -97,7 +101,10 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         "hold this device's kernels to the reference, or a model to transformers",
         epilog=f"{engine_flags}; they need --model.",
     )
-    verify.add_argument("--model", help="compare the engine with transformers on this name or folder")
+    verify.add_argument(
+        "--model", type=_named, help="probe this model's layers, and compare its answers with transformers"
+    )
+    verify.add_argument("--stock", action="store_true", help="with --model: mend and replace nothing")
     verify.add_argument(
         "--full", action="store_true", help="run the cases in every dtype, not only the usual"
     )
@@ -132,6 +139,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     arguments.engine_flags = others
     if others and getattr(arguments, "model", None) is None:
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+    if getattr(arguments, "stock", False) and arguments.model is None:
+        verify.error("--stock needs --model")
     if others and _took_a_flags_value(arguments, argv or sys.argv[1:]):
         parser.error("the model must come before vLLM's flags")
     return arguments
@@ -143,6 +152,12 @@ def _took_a_flags_value(arguments: Namespace, argv: Sequence[str]) -> bool:
         before in arguments.engine_flags and word == arguments.model and not after.startswith("-")
         for before, word, after in zip(argv, argv[1:], argv[2:], strict=False)
     )
+
+
+def _named(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("it is empty, but must name a model or a folder")
+    return text
 
 
 def _word(text: str) -> str:

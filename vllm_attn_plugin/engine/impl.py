@@ -9,7 +9,6 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.self_check import Deployment
 from vllm_attn_plugin.engine.built_layer import built_spec
 from vllm_attn_plugin.engine.limits import scratch_limits
 from vllm_attn_plugin.engine.policy import KVCache, current_policy
@@ -78,9 +77,9 @@ class PluginImpl(AttentionImpl[Step]):
             stored = replace(shape, kv_dtype=torch.uint8) if shape.kv_dtype in FP8_DTYPES else shape
             return self.split_cache(current_policy().scratch_cache(config, stored, blocks))
 
-        deployment = Deployment(scratch_limits(config, shape), caches, self.scoring(layer))
+        limits = scratch_limits(config, shape)
         self.route = record_of(config).self_check.route(
-            self.kernel, self.spec, device, self.route.strict, deployment
+            self.kernel, self.spec, device, self.route.strict, caches, limits, self.scoring(layer)
         )
         self.self_checked = settings.self_check()
 

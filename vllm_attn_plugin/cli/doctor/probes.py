@@ -9,6 +9,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
+from traceback import walk_tb
 from typing import Any
 
 from vllm_attn_plugin import settings
@@ -69,6 +71,9 @@ def engine() -> Answers:
         "device_type": current_platform.device_type,
     }
 
+    # Before the plugin looks for what it needs, which would take another package's failure for vLLM's.
+    import_module("vllm.config")
+
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
@@ -106,13 +111,25 @@ def _why_no_platform() -> str:
     return "vLLM finds no platform, and ours for the CPU is switched off or shut out"
 
 
+def _blame(error: BaseException) -> str:
+    """Names the package whose import raised, unless that is vLLM itself or ours."""
+    importing = [
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in walk_tb((error.__cause__ or error).__traceback__)
+        if frame.f_code.co_name == "<module>"
+    ]
+    if not importing or importing[-1] in ("vllm", "vllm_attn_plugin", "torch"):
+        return ""
+    return f"{importing[-1]} is installed but fails to import, so mend or remove it. "
+
+
 def _answer(probe: str) -> None:
     try:
         for answer in globals()[probe]():
             print(_MARK + json.dumps(answer), flush=True)
     except Exception as error:
         cause = f" Caused by {one_line(error.__cause__)}" if error.__cause__ else ""
-        print(_MARK + json.dumps({"error": one_line(error, 600) + cause}), flush=True)
+        print(_MARK + json.dumps({"error": _blame(error) + one_line(error, 600) + cause}), flush=True)
     os._exit(0)  # torch takes a second to shut down
 
 

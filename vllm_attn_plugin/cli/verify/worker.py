@@ -1,0 +1,42 @@
+"""What `verify --model` asks of each of the engine's workers."""
+
+from typing import Any
+
+from vllm_attn_plugin.checks.route_table import Verdict
+from vllm_attn_plugin.engine.layer_probe import Probed, probe_model
+from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.report import worker_report
+from vllm_attn_plugin.kernels.route import Cause
+from vllm_attn_plugin.models.findings import Outcome
+
+
+def examine(worker: Any) -> dict[str, Any]:
+    config, report = worker.vllm_config, worker_report(worker)
+    record, probed = record_of(config), {result.layer: result for result in probe_model(worker)}
+    layers, not_run = [], []
+    for route in report.routes:
+        result = probed.get(route.layer, Probed(route.layer, Verdict.NOT_RUN, "it is not a dense layer"))
+        layers.append(
+            {
+                "name": route.layer,
+                "rank": route.rank,
+                "attention": route.kind,
+                "backend": config.compilation_config.static_forward_context[
+                    route.layer
+                ].attn_backend.get_name(),
+                "kernel": route.kernel,
+                "fell_back_from": route.asked,
+                "mends": list(route.mends),
+                "self_check": route.verdict.value,
+                "probe": result.verdict.value,
+                "detail": result.text or None,
+            }
+        )
+        if route.cause is Cause.UNAVAILABLE:
+            not_run.append(f"the {route.asked} kernel, which was asked for but is unavailable")
+    if report.unchecked_reason:
+        not_run.append(f"the layers' comparison with the model's own code: {report.unchecked_reason}")
+    # The probe passes on the fallback, and cannot see what a layer is never told.
+    problems = [f"the {fault.kernel.name} kernel: {fault.text}" for fault in record.self_check.faults]
+    problems += [finding.text for finding in record.findings if finding.outcome is Outcome.WARNED]
+    return {"layers": layers, "problems": problems, "not_run": not_run}

@@ -1,0 +1,134 @@
+"""The key probe as a test of any backend: which keys each row of a real layer sees, and their weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import set_current_vllm_config
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.examination import Examination, Finding, WrongKeys
+from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
+from vllm_attn_plugin.checks.route_table import Verdict
+from vllm_attn_plugin.engine.limits import limits_of
+from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.probe_steps import NotProbedError, steps_of
+from vllm_attn_plugin.engine.probed_layer import ProbedLayer
+from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.refusals import refusal, refuse
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
+from vllm_attn_plugin.visibility.rule import Visibility
+
+# Some backends multiply in fp8 too when the cache is.
+FP8_TOLERANCE = 0.25
+
+
+class Probed(NamedTuple):
+    layer: str
+    verdict: Verdict
+    text: str = ""  # what is wrong, or why it was not run
+
+
+def probe_model(worker: Any) -> list[Probed]:
+    """Every layer against what the model asks for, the first of each kind up to the limits.
+
+    For `collective_rpc`, before the engine's first request.
+    """
+    results, kinds = [], set()
+    for name, built in record_of(worker.vllm_config).layers.items():
+        kind = (built.asked, built.spec, built.treatment, built.drafter)
+        results.append(_probe(worker, name, built.asked, to_limits=kind not in kinds))
+        kinds.add(kind)
+    return results
+
+
+def probe_corrected_layers(worker: Any) -> None:
+    """A vendor's release may mend a fault its own way, and our correction would then be a new one."""
+    record, results = record_of(worker.vllm_config), dict[tuple, Probed]()
+    for name, built in record.layers.items():
+        treatment = built.treatment
+        # A fault that was left, by the user or in a drafter, would fail the probe. It has had its warning.
+        if not treatment.corrections or len(treatment.corrections) < len(treatment.stock_faults):
+            continue
+        if any(map(settings.skips, treatment.corrections)):
+            continue
+        if (kind := (built.spec, treatment, built.drafter)) not in results:
+            results[kind] = _probe(worker, name, built.spec, to_limits=False)
+        if (verdict := results[kind].verdict) is not Verdict.NOT_RUN:
+            record.self_check.probed[name] = verdict is Verdict.PASSED
+    refuse(
+        problem
+        for (_, treatment, _), each in results.items()
+        for problem in _problems(each, treatment.corrections)
+    )
+
+
+def _problems(result: Probed, corrections: tuple[str, ...]) -> Iterator[Exception]:
+    subject = f"{result.layer}, on the stock backend as corrected by {' and '.join(corrections)},"
+    if result.verdict is Verdict.FAILED:
+        cure = (
+            f"If `vllm-attn verify --model MODEL --stock` passes, this release needs no correction: set "
+            f"{settings.SKIP_VARIABLE}={','.join(corrections)}. "
+            f"Otherwise name a kernel in {settings.BACKEND_VARIABLE}."
+        )
+        yield refusal("correction_probe", RuntimeError(f"{subject} is wrong: {result.text}. {cure}"))
+    elif result.verdict is Verdict.NOT_RUN:
+        logger.warning("vllm-attn-plugin: %s was not probed, because %s.", subject, result.text)
+
+
+def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed:
+    config = worker.vllm_config
+    layer = ProbedLayer(steps_of(worker.model_runner, config), name, record_of(config).layers[name].spec)
+    try:
+        with torch.inference_mode(), set_current_vllm_config(config):
+            layer.check_reachable()
+            scoring, shape, chunk = layer.scoring(wanted.scores), layer.shape, wanted.mask.chunk
+            tolerance = FP8_TOLERANCE if shape.kv_dtype in FP8_DTYPES else 0.0
+            for case in _cases(layer, wanted, to_limits):
+                rules = tuple(part for rule in case.batch for part in _chunks(rule, chunk))
+                with layer.running(case.batch, case.blocks) as attend:
+                    finding = Examination(attend, rules, shape, scoring, tolerance).finding(case.large_scores)
+                if finding:
+                    return Probed(name, Verdict.FAILED, _in_words(finding, chunk))
+    except NotProbedError as error:
+        return Probed(name, Verdict.NOT_RUN, str(error))
+    except Exception as error:  # a backend may raise anything, and the step was ours, not its runner's
+        logger.debug("vllm-attn-plugin: probing %s failed.", name, exc_info=True)
+        return Probed(name, Verdict.NOT_RUN, f"the probe's step raised {type(error).__name__}: {error}")
+    return Probed(name, Verdict.PASSED)
+
+
+def _cases(layer: ProbedLayer, wanted: LayerSpec, to_limits: bool) -> Iterator[LayerCase]:
+    mask = wanted.mask
+    if mask.bidirectional_prompt and not mask.spans:  # then a step is whole prompts and single rows
+        mask = replace(mask, direction=Direction.BIDIRECTIONAL)
+    block_size = layer.shape.block_size if wanted.cached else None
+    cases = LayerCases(mask, block_size, limits_of(layer.steps.config, layer.blocks))
+    yield from cases.at_edges()
+    yield from cases.at_window()
+    # A window that the model does not ask for, and the end of a chunk, are edges too.
+    for edge in {layer.spec.mask.window, mask.chunk} - {None, mask.window}:
+        for case in replace(cases, mask=replace(mask, window=edge)).at_window():
+            yield case._replace(batch=tuple(replace(rule, window=mask.window) for rule in case.batch))
+    if to_limits:
+        yield from cases.at_limits()
+
+
+def _chunks(rule: Visibility, chunk: int | None) -> Iterator[Visibility]:
+    """Each chunk as a sequence. Its rows and keys stay where they were in the packed tensors."""
+    if chunk is None:
+        yield rule
+        return
+    first_row = rule.key_len - rule.query_len
+    for start in range(0, rule.key_len, chunk):
+        end = min(start + chunk, rule.key_len)
+        yield replace(rule, query_len=max(end - max(start, first_row), 0), key_len=end - start, spans=())
+
+
+def _in_words(finding: Finding, chunk: int | None) -> str:
+    if not isinstance(finding, WrongKeys):
+        return finding.text
+    counted = f", counting within each chunk of {chunk}" if chunk else ""
+    return f"row {finding.position} saw keys {finding.seen}; the model asks for {finding.wanted}{counted}"
