@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from vllm_attn_plugin import settings
@@ -9,7 +11,7 @@ PATIENT = ("doctor", "--json", "--time-limit", 300)
 @pytest.fixture
 def stub(tmp_path, monkeypatch):
     """Hides a package behind a module of this source."""
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     return lambda name, source: (tmp_path / f"{name}.py").write_text(source)
 
 

@@ -106,11 +106,12 @@ def test_a_model_whose_window_is_one_key_too_wide(verify_model, tmp_path, wide_w
 
 
 def test_the_probe_needs_no_weights_and_sees_one_key_in_bfloat16(verify_model, tmp_path, wide_window):
-    config = transformers.MistralConfig(**tiny_models.SHAPE, architectures=["MistralForCausalLM"])
+    config = transformers.MistralConfig(**tiny_models.SHAPE, num_key_value_heads=1)
+    config.architectures = ["MistralForCausalLM"]
     config.sliding_window, config.max_position_embeddings = 4096, 8192
     config.save_pretrained(tmp_path)
     outcome = verify_model(tmp_path, "--dtype", "bfloat16", "--load-format", "dummy", "--skip-tokenizer-init")
-    assert (outcome.code, outcome.data["inputs"]) == (1, [])
+    assert (outcome.code, outcome.data.get("inputs")) == (1, []), outcome.out
     assert outcome.data["problems"] == ["layer 0, row 4096 saw keys 0..4096; the model asks for 1..4096"]
 
 

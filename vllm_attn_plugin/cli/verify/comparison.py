@@ -1,5 +1,6 @@
 """The engine's answers against those of the same model in transformers, which runs on the CPU."""
 
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -27,13 +28,12 @@ class Answer(NamedTuple):
     likeliest: torch.Tensor | None = None
 
 
-def compare(llm: Any) -> list[dict[str, Any]]:
+def compare(llm: Any, kv_dtypes: set[torch.dtype]) -> list[dict[str, Any]]:
     from vllm_attn_plugin.cli.verify.model_inputs import inputs_for
-    from vllm_attn_plugin.engine.built_layer import cache_dtype
 
     config = llm.llm_engine.vllm_config
     model, stored = config.model_config, config.cache_config.cache_dtype
-    if (kv_dtype := cache_dtype(stored, model.dtype)) == torch.uint8:
+    if torch.uint8 in kv_dtypes:
         raise NoReferenceError(f"it cannot round keys as a {stored} cache does")
     try:
         inputs = list(inputs_for(config, llm.get_tokenizer()))
@@ -43,7 +43,7 @@ def compare(llm: Any) -> list[dict[str, Any]]:
     answers = [ask(llm, each.prompt) for each in inputs]
 
     expected = {}
-    like_engine = (model.dtype, kv_dtype if kv_dtype in FP8_DTYPES else None)
+    like_engine = (model.dtype, next((each for each in FP8_DTYPES if each in kv_dtypes), None))
     for dtype, fp8 in dict.fromkeys([(torch.float32, None), like_engine]):
         progress(f"Running transformers in {dtype}{f', with a cache of {fp8}' * bool(fp8)}...")
         try:
@@ -135,7 +135,10 @@ def _expected(
             inputs[name] = pad(tensor, (0, len(answer.tokens) - tensor.shape[1]))
         elif name not in ("input_ids", "attention_mask"):
             inputs[name] = tensor.to(reference.dtype) if tensor.is_floating_point() else tensor
-    output = reference(**inputs, **({"past_key_values": _fp8_cache(reference.config, fp8)} if fp8 else {}))
+    if fp8:  # transformers is renaming this argument
+        name = "cache" if "cache" in signature(reference.forward).parameters else "past_key_values"
+        inputs[name] = _fp8_cache(reference.config, fp8)
+    output = reference(**inputs)
     if answer.likeliest is None:
         return output.last_hidden_state[0].float()
     return output.logits[0, -len(answer.likeliest) :].float().log_softmax(-1).gather(1, answer.likeliest)

@@ -63,7 +63,7 @@ def _verify(engine: Any) -> dict[str, Any]:
     rows = []
     if has_weights:
         try:
-            rows = comparison.compare(llm)
+            rows = comparison.compare(llm, {each for rank in ranks for each in rank["kv_dtypes"]})
         except comparison.NoReferenceError as error:
             not_run.append(f"the comparison with transformers: {one_line(error.__cause__ or error, 1000)}")
     return {

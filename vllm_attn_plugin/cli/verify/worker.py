@@ -16,14 +16,13 @@ def examine(worker: Any) -> dict[str, Any]:
     layers, not_run = [], []
     for route in report.routes:
         result = probed.get(route.layer, Probed(route.layer, Verdict.NOT_RUN, "it is not a dense layer"))
+        backend = config.compilation_config.static_forward_context[route.layer].attn_backend
         layers.append(
             {
                 "name": route.layer,
                 "rank": route.rank,
                 "attention": route.kind,
-                "backend": config.compilation_config.static_forward_context[
-                    route.layer
-                ].attn_backend.get_name(),
+                "backend": backend.get_name(),
                 "kernel": route.kernel,
                 "fell_back_from": route.asked,
                 "mends": list(route.mends),
@@ -39,4 +38,5 @@ def examine(worker: Any) -> dict[str, Any]:
     # The probe passes on the fallback, and cannot see what a layer is never told.
     problems = [f"the {fault.kernel.name} kernel: {fault.text}" for fault in record.self_check.faults]
     problems += [finding.text for finding in record.findings if finding.outcome is Outcome.WARNED]
-    return {"layers": layers, "problems": problems, "not_run": not_run}
+    kv_dtypes = {built.spec.kv_dtype for built in record.layers.values()}
+    return {"layers": layers, "problems": problems, "not_run": not_run, "kv_dtypes": kv_dtypes}
