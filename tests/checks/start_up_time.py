@@ -34,5 +34,5 @@ if __name__ == "__main__":
             check.route(kernel, spec, device, True, partial(caches, device), LIMITS)
         seconds = time.perf_counter() - started
         print(
-            f"{kernel.name} on {device_name(device)}, {attempt} round: {len(check.passed)} cases, {seconds:.2f} s"
+            f"{kernel.name} on {device_name(device)}, {attempt}: {len(check.passed)} cases, {seconds:.2f} s"
         )
