@@ -156,6 +156,8 @@ class PluginImpl(AttentionImpl[Step]):
             self.spec.mask, LayerShape.of(query, key, value, scoring), self.route
         )
         result = output
+        if attn_metadata.batch.query_lens_vary:  # only the device knows where the padding starts
+            output.zero_()
         if rows < len(query):  # the rest is padding
             output[rows:].zero_()
             query, result = query[:rows], output[:rows]

@@ -109,14 +109,19 @@ def test_rswa_can_be_captured_on_a_dummy_batch_without_prompt_lengths(configure)
 def test_graph_support_follows_the_kernel_that_really_runs(configure):
     from vllm.config import CUDAGraphMode
 
-    def builder(*arguments):
-        return RealLayer(configure(*arguments)).group.get_metadata_builder()
+    def builder(*arguments, **options):
+        return RealLayer(configure(*arguments, **options)).group.get_metadata_builder()
 
     def support(builder):
         return builder.get_cudagraph_support(builder.vllm_config, builder.kv_cache_spec).name
 
-    assert support(builder(checkpoints.QWEN2, "triton")) == "UNIFORM_BATCH"
-    spans = builder(checkpoints.GEMMA3, "triton")
+    plain = builder(checkpoints.QWEN2, "triton")
+    assert support(plain) == "UNIFORM_BATCH"
+    plain.vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+    assert support(plain) == "ALWAYS"
+    assert plain.build_for_cudagraph_capture(common_metadata([2, 2], [2, 2])).batch.query_lens_vary
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
+    spans = builder(checkpoints.GEMMA3, "triton", speculative_config=drafts)
     spans.vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
     for is_v2, wanted in ((True, "UNIFORM_BATCH"), (False, "UNIFORM_SINGLE_TOKEN_DECODE")):
         with pytest.MonkeyPatch.context() as patch:

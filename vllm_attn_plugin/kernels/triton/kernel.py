@@ -14,6 +14,7 @@ class TritonKernel(Kernel):
     name = "triton"
     default_on = ("cuda", "xpu")
     replays_in_graphs = True
+    replays_any_lengths = True
     ignores_unseen_keys = True
 
     def unavailable(self, device: torch.device) -> str | None:

@@ -11,6 +11,7 @@ from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import is_capturing, to_device
 from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.kernels.triton.any_lengths import schedule_any_lengths
 from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
 from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
@@ -79,7 +80,10 @@ class Launches(Lowering):
         arrays, shared = _arrays_and_shared(batch, host, layer)
         if not has_prefix:
             most_keys = min(most_keys, shared.get("window") or int(host.window.max()))
-        grids = schedule(host, most_keys, layer)
+        if isinstance(batch, DeviceBatch) and batch.query_lens_vary:
+            grids = schedule_any_lengths(batch, most_keys, layer)
+        else:
+            grids = schedule(host, most_keys, layer)
         arrays |= {f"work {index}": grid.work for index, grid in enumerate(grids) if grid.work is not None}
         counters = max(grid.items * layer.num_kv_heads if grid.splits > 1 else 0 for grid in grids)
         tensors = _on_device(arrays, counters, layer.device)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
@@ -18,7 +19,7 @@ class Grid(NamedTuple):
     splits: int  # the most: the device decides how many of them each item needs
     # `[items, 2]`: a sequence and one of its tiles. A uniform batch needs no list, so that its launch
     # depends only on its shape, and a captured graph can replay it.
-    work: Ints | None = None
+    work: Ints | torch.Tensor | None = None
     uniform_query_len: int = 0
 
 
