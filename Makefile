@@ -34,12 +34,13 @@ test: lint
 	$(BIN)/pytest $(IN_PARALLEL) --kernel ascend
 	$(BIN)/pytest $(IN_PARALLEL) --kernel xpu
 
-test-compat: .venv-ipex/.installed .venv-0.30/.installed .vendor/.installed
+test-compat: .venv-ipex/.installed .venv-0.30/.installed .venv-0.23/.installed .vendor/.installed
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
 	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/patching tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/engine/layers tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion \
 	    tests/platforms/xpu/test_platform.py tests/platforms/xpu/test_deepseek_v4_sink.py
+	.venv-0.23/bin/pytest $(IN_PARALLEL) --kernel ascend tests/platforms/ascend
 	for release in $(OLDER_XPU_KERNELS); do \
 	    XPU_STANDIN_RELEASE=$$release .venv-0.30/bin/pytest -q --kernel xpu tests/kernels/xpu/test_wheel.py \
 	        tests/kernels/xpu/test_standin.py tests/kernels/xpu/test_calls.py::test_whatever_is_accepted_runs_on_a_compiled_kernel || exit; \
@@ -82,6 +83,7 @@ $(UV):
 .vendor/.installed: | $(UV)
 	$(INSTALL) --python .venv --no-deps --target .vendor/torch-npu torch-npu==2.14.0
 	$(INSTALL) --python .venv --no-deps --target .vendor/vllm-ascend vllm-ascend==0.35.0rc1
+	$(INSTALL) --python .venv --no-deps --target .vendor/vllm-ascend-0.23 vllm-ascend==0.23.0
 	$(INSTALL) --python .venv --no-deps --target .vendor/vllm-xpu-kernels vllm-xpu-kernels==0.1.16.2
 	for release in $(OLDER_XPU_KERNELS); do \
 	    $(INSTALL) --python .venv --no-deps --target .vendor/vllm-xpu-kernels-$$release vllm-xpu-kernels==$$release || exit; \
@@ -91,6 +93,11 @@ $(UV):
 .venv-0.30/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(INSTALL) --python $(@D) --editable '.[omni]' --group test
+	touch $@
+
+.venv-0.23/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D) --editable . --group test vllm==0.23.0 transformers==5.5.4
 	touch $@
 
 .venv-ipex/.installed: pyproject.toml | $(UV)

@@ -13,6 +13,7 @@ from vllm_attn_plugin.models.spec import Direction, MaskRule
 transformers = pytest.importorskip("transformers")
 
 BOTH_WAYS, TWO_LAYERS = Direction.BIDIRECTIONAL, {"num_hidden_layers": 2}
+GEMMA4_TEXT = {"num_hidden_layers": 6, "sliding_window": 16, "use_bidirectional_attention": "vision"}
 # The fields of the configuration, and how many layers have each mask.
 MASKS = {
     "Qwen3ForCausalLM": (
@@ -24,6 +25,19 @@ MASKS = {
     "Gemma3ForConditionalGeneration": (
         {"text_config": {"num_hidden_layers": 6}},
         {MaskRule(window=4096, spans=True, clamp_spans=True): 5, MaskRule(spans=True): 1},
+    ),
+    # Its `forward` makes Gemma 3's masks, and its `generate` these.
+    "Gemma4UnifiedForConditionalGeneration": (
+        {"text_config": GEMMA4_TEXT, "vision_config": {}},
+        {MaskRule(window=16, spans=True, clamp_spans=True): 5, MaskRule(): 1},
+    ),
+    "Gemma4ForCausalLM": (  # which slices its masks
+        GEMMA4_TEXT | {"num_hidden_layers": 12, "num_kv_shared_layers": 6},
+        {MaskRule(window=16): 10, MaskRule(): 2},
+    ),
+    "HrmTextForCausalLM": (
+        TWO_LAYERS | {"H_cycles": 1, "L_cycles": 1},
+        {MaskRule(bidirectional_prompt=True): 4},
     ),
     "PaliGemmaForConditionalGeneration": ({}, {MaskRule(bidirectional_prompt=True): 18}),
     "CLIPModel": ({}, {MaskRule(): 12}),  # it cannot run without an image

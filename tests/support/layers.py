@@ -80,6 +80,14 @@ def building(config):
         yield
 
 
+@contextmanager
+def as_given():
+    """Layers that are built meanwhile belong to no model, so nothing is mended."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm_attn_plugin.engine.audit._counterpart", lambda *args: None)
+        yield
+
+
 def common_metadata(query_lens, key_lens, block=BLOCK, **fields):
     """What a runner hands a builder. Every sequence gets its own run of blocks, after the null block."""
     from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -120,9 +128,7 @@ class RealLayer:
         self.config, dtype = config, config.model_config.dtype
         number = len(config.compilation_config.static_forward_context) if index is None else index
         self.name = f"layers.{number}.attn"
-        with building(config), pytest.MonkeyPatch.context() as patch:
-            if index is None:
-                patch.setattr("vllm_attn_plugin.engine.audit._counterpart", lambda *args: None)
+        with building(config), as_given() if index is None else nullcontext():
             self.layer = (layer_class or Attention)(HEADS, HEAD_SIZE, 0.125, prefix=self.name, **options)
             spec = AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS, head_size=HEAD_SIZE, dtype=dtype)
             self.group = AttentionGroup(self.layer.attn_backend, [self.name], spec, 0)

@@ -109,6 +109,8 @@ def _judge(
     model, name, text = config.model_config, difference.name, str(difference)
     if name == "bidirectional_prompt" and model.is_multimodal_model:
         return None  # `audit_model` has its finding
+    if name == "direction" and model.runner_type == "pooling" and layer_class == "PrefillPrefixLMAttention":
+        return None  # it sees all of a prompt, and nothing is generated
     if name == "scale" and model.using_transformers_backend():
         return None  # which takes its scale from the reference, in some releases only as it runs
     if name == "window" and not any(mask.window for mask in reading_of(model).masks):

@@ -74,7 +74,7 @@ def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:
 
 def _prefill_whole_prompts(config: VllmConfig) -> None:
     """The start of such a prompt depends on its end. vLLM only warns about these options, if that."""
-    scheduler, longest = config.scheduler_config, config.model_config.max_model_len
+    scheduler = config.scheduler_config
     for section, option, off in (
         (config.cache_config, "enable_prefix_caching", False),
         (scheduler, "enable_chunked_prefill", False),
@@ -87,8 +87,16 @@ def _prefill_whole_prompts(config: VllmConfig) -> None:
                 "whole and can never reuse a prefix.",
                 option,
             )
-    # vLLM has chosen the budget for an encoder that it knows of. For the others it counted on chunks.
-    if config.model_config.attn_type != "encoder_only" and scheduler.max_num_batched_tokens < longest:
+    fit_whole_prompts(config)
+
+
+def fit_whole_prompts(config: VllmConfig) -> None:
+    """vLLM chose the token budget while it counted on chunks. A longer prompt would now wait for ever."""
+    scheduler, longest = config.scheduler_config, config.model_config.max_model_len
+    # For an encoder that vLLM knows of, a small budget is the user's own, and is refused.
+    if scheduler.enable_chunked_prefill or config.model_config.attn_type == "encoder_only":
+        return
+    if scheduler.max_num_batched_tokens < longest and not settings.skips("whole_prompts"):
         logger.warning(
             "vllm-attn-plugin: raising max_num_batched_tokens from %d to max_model_len=%d, because this "
             "model prefills each prompt in one step.",

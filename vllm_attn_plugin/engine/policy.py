@@ -32,6 +32,7 @@ class Policy:
     # The names of the refusals in `problems`, and what goes wrong without each.
     refusals: ClassVar[dict[str, str]] = {}
     has_stock_backend = True
+    takes_drafters = True  # whether a kernel that is named serves a drafter's layers too
 
     def install_patches(self) -> None:
         """Those that this platform needs in every process. Safe to repeat."""

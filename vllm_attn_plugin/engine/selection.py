@@ -34,7 +34,8 @@ def treat(config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatme
     """For one layer."""
     policy = current_policy()
     auto = policy.treat(config, spec, drafter)
-    if (choice := _overruling(config, selected_for(config, spec))) is None:
+    choice = _overruling(config, selected_for(config, spec))
+    if choice is None or (drafter and not policy.takes_drafters):
         return auto
     if choice.kernel is not None:
         return Treatment(*choice, auto.stock_faults, lost=policy.lost_with(config, choice.kernel))

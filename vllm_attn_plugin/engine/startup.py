@@ -8,7 +8,7 @@ from vllm.v1.attention import selector
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
-from vllm_attn_plugin.engine.model_audit import audit_model
+from vllm_attn_plugin.engine.model_audit import audit_model, fit_whole_prompts
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.selection import choose, is_configured, runs_our_spans, treat
@@ -34,6 +34,7 @@ def configure(model_hooks: Callable[[VllmConfig], None], config: VllmConfig) -> 
         asked = config.attention_config.backend
         model_hooks(config)
         record_of(config).backend_is_forced = config.attention_config.backend is not asked
+    fit_whole_prompts(config)  # a hook may have turned chunked prefill off
     outgrowing = (
         spec for spec in specs if spec.mask.spans and spec.mask.window and not spec.mask.clamp_spans
     )

@@ -43,7 +43,10 @@ class _Trace:
         result = query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[-1]), None
         if (len(query), query.shape[2]) != (1, _TOKENS):  # it attends over something other than the sequence
             return result
-        predicate = getattr(attention_mask, "predicate", None)
+        whole_mask = (
+            attention_mask if getattr(attention_mask, "_base", None) is None else attention_mask._base
+        )
+        predicate = getattr(whole_mask, "predicate", None)
         if attention_mask is not None and predicate is None:
             raise IsolatedError("it makes its masks by hand")
         causal = options.get("is_causal")
@@ -155,15 +158,25 @@ def _read(model: Any, length: int) -> Reading:
     return Reading(tuple(layers))
 
 
-def _run(model: Any, **inputs: torch.Tensor) -> list[tuple[ReferenceLayer, Predicate | None]]:
+def _run(model: Any, **types: torch.Tensor) -> list[tuple[ReferenceLayer, Predicate | None]]:
     found = _Trace({module: name for name, module in model.named_modules()})
     AttentionInterface.register("eager", found.attend)
     AttentionMaskInterface.register("eager", found.mask)
-    inputs["input_ids"] = torch.ones(1, _TOKENS, dtype=torch.long)
+    inputs = {"input_ids": torch.ones(1, _TOKENS, dtype=torch.long), **types}
     if (config := model.config).is_encoder_decoder:
         model = model.get_decoder()
         shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
         inputs["encoder_hidden_states"] = torch.empty(shape, dtype=torch.bfloat16, device=META)
     with torch.no_grad(), Weightless():
+        if types and hasattr(model, "create_masks_for_generate"):
+            inputs["attention_mask"] = _masks_for_generate(model, types)
         model.base_model(**inputs, use_cache=False)
     return found.layers
+
+
+def _masks_for_generate(model: Any, types: dict[str, torch.Tensor]) -> Any:
+    """A class that has its own for generation may make others in `forward`. We serve generation."""
+    embeddings = torch.empty(1, _TOKENS, 1, dtype=torch.bfloat16, device=META)
+    return model.create_masks_for_generate(
+        model.config, embeddings, None, None, None, is_first_iteration=True, **types
+    )

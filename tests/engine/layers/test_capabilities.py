@@ -8,7 +8,7 @@ import torch
 
 from tests.support import checkpoints
 from tests.support.capabilities import capabilities, prove, walk
-from tests.support.layers import BLOCK, HEADS, building, common_metadata
+from tests.support.layers import BLOCK, HEADS, as_given, building, common_metadata
 from vllm_attn_plugin import Visibility, settings
 from vllm_attn_plugin.kernels.route import FallbackError
 from vllm_attn_plugin.visibility.reference import reference_attention
@@ -33,7 +33,7 @@ class Probe:
 
         self.config, self.block, self.length = config, block, length
         self.name = f"layers.{len(config.compilation_config.static_forward_context)}.attn"
-        with building(config):
+        with building(config), as_given():
             self.layer = Attention(HEADS, head_size, SCALE, prefix=self.name, **options)
             stored = self.layer.kv_cache_torch_dtype
             spec = AttentionSpec(block_size=block, num_kv_heads=HEADS, head_size=head_size, dtype=stored)
