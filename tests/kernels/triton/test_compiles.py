@@ -35,8 +35,9 @@ def shared_memory_of_programs(target, family, options):
     tuning.card_of = lambda device: tuning.Card(family, 100)
     tuning.tiles_for.cache_clear()
     sizes = []
+    launched = []
     triton.compiler.CompiledKernel.__getitem__ = lambda program, grid: (
-        sizes.append(program.metadata.shared) or (lambda *arguments: None)
+        sizes.append(program.metadata.shared) or (lambda *arguments: launched.append(grid))
     )
     case, cpu = Case("", (Visibility(9, 9, window=4, prefix=2),), **options), torch.device("cpu")
     inputs = Inputs.of(case, torch.bfloat16, cpu)
@@ -44,6 +45,8 @@ def shared_memory_of_programs(target, family, options):
         HostBatch.of(case.batch), case.layer(torch.bfloat16, cpu), inputs.block_table
     )
     lowering.run(inputs.operands())
+    # Intel's launcher would submit an empty grid, so compiling must not depend on one.
+    assert [min(grid) for grid in launched] == [1]
     return sizes
 
 

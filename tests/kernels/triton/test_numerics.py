@@ -1,5 +1,7 @@
 """The Triton kernel's rounding, and the range of scores that it survives."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from vllm_attn_plugin.visibility.reference import reference_attention
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter reports the overflow
-@pytest.mark.parametrize("far", [-500.0, -60.0, 30.0, 60.0, 500.0])
+@pytest.mark.parametrize("far", [-500.0, -60.0, 60.0, 120.0, 130.0, 500.0])
 @pytest.mark.parametrize("where", [slice(0, 640), slice(300, 301), slice(640, None)], ids=str)
 def test_scores_far_from_those_on_the_diagonal(device, far, where):
     """Whole tiles keep the reference score of the masked ones, and must be redone if that overflows."""
@@ -24,8 +26,29 @@ def test_scores_far_from_those_on_the_diagonal(device, far, where):
     assert mismatch(out, reference_attention(*inputs, batch, scale=1).cpu()) is None
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_large_values_under_large_weights(device):
+    """The sum of the weights stays in range, but not that of the weighted values."""
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    query, key, value = torch.zeros(40, 4, 64), torch.zeros(700, 1, 64), torch.full((700, 1, 64), 2.0**60)
+    query[..., 0], key[300, :, 0] = 1, 110
+    inputs = (tensor.to(device, dtype) for tensor in (query, key, value))
+    out = attention(*inputs, [Visibility(40, 700)], scale=1, kernel="triton", strict=True)
+    assert mismatch(out / 2.0**60, torch.ones(out.shape)) is None
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("gain", [2.0**-40, 2.0**40])
+def test_a_query_beyond_float16s_range_over_an_fp8_cache(device, gain):
+    inputs = Inputs.of(Case("", (Visibility(2, 300),), fp8=torch.float8_e4m3fn), torch.bfloat16, device)
+    scoring = replace(inputs.scoring, scale=inputs.scoring.scale / gain)
+    scaled = replace(inputs, query=inputs.query * gain, scoring=scoring)
+    assert mismatch(scaled.attention("triton"), inputs.reference()) is None
+
+
 LARGE = [
     Case("prompt", (Visibility(4231, 4231, spans=[(135, 2000)]),), head_size=128),
+    Case("soft cap", (Visibility(1000, 1000),), head_size=128, softcap=50.0, scale=0.5),
     Case("decode", (Visibility(1, 40_000),) * 2, heads=8, head_size=128),
 ]
 

@@ -136,6 +136,34 @@ def test_only_the_first_batch_compiles(device, monkeypatch):
 
 
 @needs_gpu
+def test_strides_of_packed_keys_and_the_forms_of_flags_and_scales_compile_nothing(device, monkeypatch):
+    from triton import knobs
+
+    def attend(inputs, causal=True):
+        common = common_metadata(inputs.case.batch, 128, device)
+        common.causal, common.block_table_tensor = causal, inputs.block_table
+        run(Step.of(common), operands := inputs.operands())
+        assert mismatch(operands.out, inputs.reference()) is None
+
+    packed, paged = (
+        Inputs.of(Case("", (Visibility(9, 9),), **options), torch.bfloat16, device)
+        for options in ({"layout": "packed"}, {"fp8": torch.float8_e4m3fn})
+    )
+    attend(packed)
+    attend(paged)
+    compiled = []
+    monkeypatch.setattr(
+        knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"])
+    )
+    query, key, value = torch.cat([packed.query, packed.key, packed.value], 1).split([4, 2, 2], 1)
+    attend(replace(packed, query=query, key=key, value=value))
+    scales = torch.tensor([paged.scoring.k_scale, paged.scoring.v_scale], device=device)
+    attend(replace(paged, scoring=replace(paged.scoring, device_scales=tuple(scales))))
+    attend(paged, causal=torch.ones(1, dtype=torch.bool, device=device))
+    assert not compiled
+
+
+@needs_gpu
 @pytest.mark.parametrize("batch", SHAPES)
 def test_a_step_never_waits_for_the_device(device, batch):
     inputs = Inputs.of(Case("", batch), torch.bfloat16, device)

@@ -18,9 +18,11 @@ def write_cache(
     slots: torch.Tensor,
     scoring: Scoring,
 ) -> None:
+    if len(slots) == 0:  # Intel's launcher would submit the empty grid
+        return
     _, page, heads, dim = key_cache.shape
     value_dim = value_cache.shape[3]
-    _write_token[(len(slots), triton.cdiv(heads * max(dim, value_dim), ELEMENTS_PER_PROGRAM))](
+    _write_token[(len(slots), -(-heads * max(dim, value_dim) // ELEMENTS_PER_PROGRAM))](
         slots, slots.stride(0),
         key, *key.stride(), key_cache, *key_cache.stride(), scoring.k_scale,
         value, *value.stride(), value_cache, *value_cache.stride(), scoring.v_scale,

@@ -64,7 +64,6 @@ class Constants(_Fields):
     band: int
     steady: bool
     masks_all: bool
-    relocates: bool  # registers are too few to remember a program's place through its loops
     half_query: bool  # compute in float16, to which fp8 widens in a fraction of the instructions
     idle_programs: int
     idle_split_tiles: int
@@ -88,7 +87,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     merged = max(MERGED_PER_THREAD * 32 * tile.warps // v.padded, 1)
     # A decode fills only `group` rows of its tile.
     wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
-    merged_rows = min(tile.rows, wanted_rows, max(merged // 4, 1))
+    merged_rows = min(tile.rows, wanted_rows, max(merged // 2, 1))
     return Constants.of(
         kv_heads=layer.num_kv_heads,
         group=layer.group,
@@ -107,21 +106,24 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
         band=math.gcd(layer.num_kv_heads, tile.band),
         steady=tile.steady and layer.dtype != torch.float16,  # whose weights would overflow at 2**16
         masks_all=tile.masks_all,
-        relocates=v.padded >= 128,
         half_query=layer.kv_dtype.itemsize == 1 and layer.dtype == torch.bfloat16 and not tile.steady,
         idle_programs=tuning.IDLE_PROGRAMS,
         idle_split_tiles=math.ceil(tile.split_keys[0] / keys),
         busy_split_tiles=math.ceil(tile.split_keys[1] / keys),
         merged_rows=merged_rows,
-        merged_splits=min(merged // merged_rows, 16),
+        merged_splits=min(max(merged // merged_rows // (1 if tile.masks_all else 2), 1), 8),
     )
 
 
+def padded(head_size: int) -> int:
+    return max(1 << (head_size - 1).bit_length(), 16)
+
+
 def _head(size: int, strides: tuple[int, int], layer: LayerShape) -> Head:
-    padded = max(triton.next_power_of_2(size), 16)
+    whole = padded(size)
     # Tiles are powers of two, and padding 192 to 256 would waste a quarter of the work.
-    parts, width = (3, padded // 4) if 128 < size <= padded * 3 // 4 else (1, padded)
+    parts, width = (3, whole // 4) if 128 < size <= whole * 3 // 4 else (1, whole)
     stride, dim_stride = strides
     return Head.of(
-        size=size, padded=padded, parts=parts, width=width, stride=stride * layer.paged, dim_stride=dim_stride
+        size=size, padded=whole, parts=parts, width=width, stride=stride * layer.paged, dim_stride=dim_stride
     )

@@ -61,9 +61,9 @@ def attend_tile(
         _, _, first_whole, whole, _, gap = order
         first_key = (first_whole + gap) * C.keys
         state = whole_tiles(state, q, source, scoring, first_key, first_key + whole * C.keys, C)
-        if C.relocates:
-            place, sequence, key_start, rule = locate(batch, True, C)
-            extent, order, used = share_of_keys(place, rule, C)
+        # Remembering these through the loops would push the loops' own numbers out of registers.
+        place, sequence, key_start, rule = locate(batch, True, C)
+        extent, order, used = share_of_keys(place, rule, C)
         if C.steady:  # noqa: SIM102 (decided when compiling)
             if whole > 0:  # noqa: SIM102 (spares most short tiles the reduction)
                 if overflowed(state, C):

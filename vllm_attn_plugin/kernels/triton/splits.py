@@ -34,24 +34,24 @@ def contribute(out, result, log_total, partials, arrivals, used, place, C: tl.co
 
 @triton.jit
 def _merged(partials, log_totals, slots, is_live, used, C: tl.constexpr):
-    """Weighs partial results by their shares of the softmax. Tensors are `[splits, rows, head size]`."""
-    dims = tl.arange(0, C.v.padded)[None, None, :]
+    """Weighs partial results by their shares of the softmax."""
+    dims = tl.arange(0, C.v.padded)[None, :]
+    results = partials + (slots[:, None] * C.v.padded + dims)
     acc = tl.full([C.merged_rows, C.v.padded], 0, tl.float32)
-    top = tl.full([C.merged_rows, 1], NO_SCORE, tl.float32)
-    total = tl.full([C.merged_rows, 1], 0, tl.float32)
-    for first_split in tl.range(0, used, C.merged_splits, num_stages=1):
-        split = first_split + tl.arange(0, C.merged_splits)[:, None, None]
-        places, present = slots[None, :, None] + split * C.rows, is_live[None, :, None] & (split < used)
-        # Other compute units wrote these, so this one's own cache must not answer.
-        results = tl.load(
-            partials + places * C.v.padded + dims, present & (dims < C.v.size), 0.0, cache_modifier=".cg"
-        )
-        log_total = tl.load(log_totals + places, present, -float("inf"), cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(log_total, 0))
-        decay, weights = tl.exp2(top - new_top), tl.exp2(log_total - new_top[None, :, :])
-        acc, total, top = (
-            acc * decay + tl.sum(results * weights, 0),
-            total * decay + tl.sum(weights, 0),
-            new_top,
-        )
-    return acc / tl.where(total > 0, total, 1.0)
+    top, total = tl.full([C.merged_rows], NO_SCORE, tl.float32), tl.full([C.merged_rows], 0, tl.float32)
+    for first in tl.range(0, used, C.merged_splits, num_stages=1):
+        # Several splits make one trip to memory. Others wrote them, so no local cache may answer.
+        values, logs, new_top = (), (), top
+        for step in tl.static_range(tl.constexpr(C.merged_splits)):
+            present, offset = is_live & (first + step < used), (first + step) * C.rows
+            exists = present[:, None] & (dims < C.v.size)
+            values += (tl.load(results + offset * C.v.padded, exists, 0.0, cache_modifier=".cg"),)
+            logs += (tl.load(log_totals + slots + offset, present, -float("inf"), cache_modifier=".cg"),)
+        for step in tl.static_range(tl.constexpr(C.merged_splits)):
+            new_top = tl.maximum(new_top, logs[step])
+        decay = tl.exp2(top - new_top)
+        acc, total, top = acc * decay[:, None], total * decay, new_top
+        for step in tl.static_range(tl.constexpr(C.merged_splits)):
+            weight = tl.exp2(logs[step] - top)
+            acc, total = acc + values[step] * weight[:, None], total + weight
+    return acc * (1 / tl.where(total > 0, total, 1.0))[:, None]
