@@ -67,6 +67,24 @@ def test_out_may_be_a_key_that_later_rows_still_need(kernel, device):
     assert mismatch(run(Plan(inputs.case.batch, kernel=kernel), inputs, out=inputs.key), expected) is None
 
 
+def test_calls_with_equal_rules_share_a_lowering_on_triton(device, monkeypatch):
+    kernel_class, lowered = type(get_kernel("triton")), []
+    lower = kernel_class.lower
+    monkeypatch.setattr(kernel_class, "lower", lambda *given: lowered.append(given[1]) or lower(*given))
+    for window, lowerings in ((3, 1), (3, 1), (4, 2)):
+        inputs = inputs_of(Case("", (Visibility(7, 11, window=window),), layout="packed"), device)
+        assert mismatch(inputs.attention("triton"), inputs.reference()) is None
+        assert len(lowered) == lowerings
+
+
+def test_a_second_call_sees_what_was_written_to_the_block_table(kernel, step):
+    step.attention(kernel)
+    step.block_table.copy_(3 - step.block_table)
+    for cache in (step.key, step.value):
+        cache[[1, 2]] = cache[[2, 1]]
+    assert mismatch(step.attention(kernel), step.reference()) is None
+
+
 def test_a_plan_keeps_its_own_block_table(kernel, step):
     plan = Plan(STEP.batch, block_table=step.block_table, kernel=kernel)
     step.block_table.zero_()

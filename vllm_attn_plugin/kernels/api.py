@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_attn_plugin.kernels.arguments import OPTIONS
+from vllm_attn_plugin.kernels.arguments import Options
 from vllm_attn_plugin.kernels.custom_op import flat_plan, handle_of, traced_run
-from vllm_attn_plugin.kernels.plan import EagerPlan
+from vllm_attn_plugin.kernels.plan import EagerPlan, LastPlan
 from vllm_attn_plugin.visibility.rule import Visibility
+
+_last_plan = LastPlan()
 
 
 def attention(
@@ -47,10 +49,10 @@ def attention(
         ValueError: An argument is bad.
         RuntimeError: In strict mode, the kernel is unavailable or cannot run this call.
     """
-    options = dict(zip(OPTIONS, (scale, softcap, sinks, alibi_slopes, k_scale, v_scale), strict=True))
+    options = Options(scale, softcap, sinks, alibi_slopes, k_scale, v_scale)
     if torch.compiler.is_compiling():
         return traced_run(flat_plan(batch, block_table, kernel, strict), query, key, value, None, options)
-    return EagerPlan(batch, block_table, kernel, strict).run(query, key, value, None, options)
+    return _last_plan.run(batch, block_table, kernel, strict, query, key, value, None, options)
 
 
 class Plan:
@@ -91,7 +93,7 @@ class Plan:
         v_scale: torch.Tensor | float | None = None,
     ) -> torch.Tensor:
         """One layer's attention. If `out` is given, the result is written there, and `out` is returned."""
-        options = dict(zip(OPTIONS, (scale, softcap, sinks, alibi_slopes, k_scale, v_scale), strict=True))
+        options = Options(scale, softcap, sinks, alibi_slopes, k_scale, v_scale)
         if torch.compiler.is_compiling() or self._eager is None:
             return traced_run(self._traced, query, key, value, out, options)
         return self._eager.run(query, key, value, out, options)

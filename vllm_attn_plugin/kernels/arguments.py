@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,16 @@ from vllm_attn_plugin.visibility.batch import HostBatch, ranges
 from vllm_attn_plugin.visibility.intervals import to_intervals
 from vllm_attn_plugin.visibility.rule import Visibility
 
-OPTIONS = ("scale", "softcap", "sinks", "alibi_slopes", "k_scale", "v_scale")
+
+class Options(NamedTuple):
+    """As the caller gave them: unchecked, and None if left out."""
+
+    scale: Any = None
+    softcap: Any = None
+    sinks: Any = None
+    alibi_slopes: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
 
 
 def check_types(**tensors: Any) -> None:
@@ -73,10 +82,9 @@ def check_fit(
         raise ValueError(f"batch's key_len values add up to {keys}, but key has {len(key)} rows")
 
 
-def check_out(out: Any, query: torch.Tensor, value: torch.Tensor) -> None:
+def check_out(out: Any, query: torch.Tensor, shape: tuple[int, ...]) -> None:
     check_types(out=out)
     _check_device("out", out, query)
-    shape = (*query.shape[:2], value.shape[-1])
     if out.shape != shape or out.dtype != query.dtype:
         raise ValueError(f"out must be {query.dtype} {list(shape)}, got {out.dtype} {list(out.shape)}")
     if not out.is_contiguous() and any(
@@ -89,17 +97,8 @@ def shares_memory(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
     return out.untyped_storage().data_ptr() in [tensor.untyped_storage().data_ptr() for tensor in inputs]
 
 
-def checked_scoring(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    *,
-    scale: Any,
-    softcap: Any,
-    sinks: Any,
-    alibi_slopes: Any,
-    k_scale: Any,
-    v_scale: Any,
-) -> Scoring:
+def checked_scoring(query: torch.Tensor, key: torch.Tensor, options: Options) -> Scoring:
+    scale, softcap, sinks, alibi_slopes, k_scale, v_scale = options
     for name, given in (("k_scale", k_scale), ("v_scale", v_scale)):
         if given is not None and key.dtype not in FP8_DTYPES:
             raise ValueError(f"{name} dequantises fp8, but key and value are {key.dtype}: leave it out")

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from vllm_attn_plugin.kernels.arguments import OPTIONS
+from vllm_attn_plugin.kernels.arguments import Options
 from vllm_attn_plugin.kernels.plan import EagerPlan
 from vllm_attn_plugin.visibility.batch import UNBOUNDED
 from vllm_attn_plugin.visibility.rule import Visibility
@@ -39,13 +39,14 @@ def traced_run(
     key: torch.Tensor,
     value: torch.Tensor,
     out: torch.Tensor | None,
-    options: dict[str, Any],
+    options: Options,
 ) -> torch.Tensor:
     """`plan` is the result of `flat_plan`, or holds a `handle`."""
-    numbers = {name: float(given) for name, given in options.items() if isinstance(given, (int, float))}
+    named = list(zip(Options._fields, options, strict=True))
+    numbers = {name: float(given) for name, given in named if isinstance(given, (int, float))}
     tensors = {
         name: torch.as_tensor(given).detach()
-        for name, given in options.items()
+        for name, given in named
         if given is not None and name not in numbers
     }
     inputs = [query.detach(), key.detach(), value.detach(), *tensors.values()]
@@ -75,9 +76,7 @@ def _operator(
     else:
         plan = _plans[int(handle)]
     (query, key, value), given = tensors[:3], [*tensors[3:], *numbers]
-    plan.run(
-        query, key, value, out, dict.fromkeys(OPTIONS) | dict(zip(option_names.split(), given, strict=True))
-    )
+    plan.run(query, key, value, out, Options(**dict(zip(option_names.split(), given, strict=True))))
 
 
 def _rules(numbers: Iterator[int]) -> Iterator[Visibility]:

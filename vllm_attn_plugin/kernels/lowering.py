@@ -24,6 +24,10 @@ class Lowering(ABC):
     def run(self, operands: Operands) -> None:
         """Fill every row of `operands.out`. The operands are trusted to fit."""
 
+    def serves_later_calls(self, block_table: torch.Tensor | None) -> bool:
+        """Whether a run now would be right, even if the caller has written to `block_table` meanwhile."""
+        return False
+
 
 @dataclass(frozen=True)
 class NoKeys(Lowering):

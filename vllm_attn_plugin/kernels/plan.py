@@ -1,17 +1,26 @@
 """A caller's batch, checked and lowered once for each kind of tensors that it is run on."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels import arguments
+from vllm_attn_plugin.kernels.arguments import Options
 from vllm_attn_plugin.kernels.guarded import lower_guarded
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.route import choose_route, resolve
-from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.visibility.rule import Visibility, checked_flag
+
+
+class _Checked(NamedTuple):
+    """What holds for every run on one kind of tensors."""
+
+    lowering: Lowering
+    out_shape: tuple[int, ...]
+    scoring: Scoring  # of the first run, and so of all if they give no options
 
 
 class EagerPlan:
@@ -25,36 +34,42 @@ class EagerPlan:
         strict: bool | None,
     ) -> None:
         self.kernel = _kernel_name(kernel)
-        self.strict = settings.strict() if strict is None else checked_flag("strict", strict)
+        self.strict = _is_strict(strict)
         self.batch = arguments.checked_batch(batch, block_table)
         self.block_table = block_table
         self.lowerings: dict[LayerShape, Lowering] = {}
-        self._checked: dict[tuple, Lowering] = {}
+        self._checked: dict[tuple, _Checked] = {}
 
-    def run(self, query: Any, key: Any, value: Any, out: Any, options: dict[str, Any]) -> torch.Tensor:
+    def run(self, query: Any, key: Any, value: Any, out: Any, options: Options) -> torch.Tensor:
         arguments.check_types(query=query, key=key, value=value)
+        device = query.device
         # Autocast would round the float32 scores.
-        if torch.is_grad_enabled() or torch.is_autocast_enabled(query.device.type):
-            with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return self.run(query, key, value, out, options)
+        if torch.is_grad_enabled() and _has_gradient(query, key, value, out, *options):
+            with torch.no_grad():
                 return self.run(query, key, value, out, options)
 
         # All that the checks of the tensors and the lowering depend on.
-        kind = (
-            *((tensor.shape, tensor.dtype, tensor.device) for tensor in (query, key, value)),
-            *(option is None for option in options.values()),
-        )
-        if (lowering := self._checked.get(kind)) is None:
+        given = tuple([option is not None for option in options])
+        kind = (query.shape, query.dtype, device, key.shape, key.dtype, key.device, given)
+        kind += (value.shape, value.dtype, value.device)
+        if (known := self._checked.get(kind)) is None:
             arguments.check_tensors(query, key, value, paged=self.block_table is not None)
             arguments.check_fit(self.batch, query, key, self.block_table)
-        scoring = arguments.checked_scoring(query, key, **options)
+        scoring = (
+            arguments.checked_scoring(query, key, options) if known is None or any(given) else known.scoring
+        )
+        if known is None:
+            lowering = self._lowered(LayerShape.of(query, key, value, scoring))
+            known = self._checked[kind] = _Checked(lowering, (*query.shape[:2], value.shape[-1]), scoring)
         if out is not None:
-            arguments.check_out(out, query, value)
-        if lowering is None:
-            lowering = self._checked[kind] = self._lowered(LayerShape.of(query, key, value, scoring))
+            arguments.check_out(out, query, known.out_shape)
 
         in_place = out is not None and not arguments.shares_memory(out, query, key, value)
-        result = out if in_place else query.new_empty(*query.shape[:2], value.shape[-1])
-        lowering.run(Operands(query, key, value, result, scoring))
+        result = out if in_place else query.new_empty(known.out_shape)
+        known.lowering.run(Operands(query, key, value, result, scoring))
         return result if out is None or in_place else out.copy_(result)
 
     def _lowered(self, shape: LayerShape) -> Lowering:
@@ -63,6 +78,44 @@ class EagerPlan:
             route = choose_route(asked, shape, shape.features | self.batch.features, self.strict)
             self.lowerings[shape] = lower_guarded(route, self.batch, self.block_table)
         return self.lowerings[shape]
+
+
+class LastPlan:
+    """Lets the `attention()` calls of a model's layers share a plan, where that cannot go stale.
+
+    Rules are immutable. A lowering is shared only if it reads the block table afresh in each run.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple, EagerPlan] | None = None
+
+    def run(
+        self, batch: Any, table: Any, kernel: str | None, strict: bool | None, *call: Any
+    ) -> torch.Tensor:
+        """`call` is the arguments of `EagerPlan.run`."""
+        question = None
+        if isinstance(batch, (list, tuple)) and (table is None or isinstance(table, torch.Tensor)):
+            layout = None if table is None else (id(table), table.data_ptr(), table.shape, table.stride())
+            question = (tuple(batch), layout, _kernel_name(kernel), _is_strict(strict))
+        last = self._last
+        if last is not None and last[0] == question and _is_reusable(last[1]):
+            return last[1].run(*call)
+        plan = EagerPlan(batch, table, kernel, strict)
+        result = plan.run(*call)
+        self._last = (question, plan) if question is not None and _is_reusable(plan) else None
+        return result
+
+
+def _is_reusable(plan: EagerPlan) -> bool:
+    return all(lowering.serves_later_calls(plan.block_table) for lowering in plan.lowerings.values())
+
+
+def _has_gradient(*given: Any) -> bool:
+    return any([each is not None and getattr(each, "requires_grad", False) for each in given])  # noqa: C419 (quicker)
+
+
+def _is_strict(strict: bool | None) -> bool:
+    return settings.strict() if strict is None else checked_flag("strict", strict)
 
 
 def _kernel_name(kernel: str | None) -> str:

@@ -13,7 +13,7 @@ from vllm_attn_plugin.kernels.transfer import is_capturing, to_device
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.any_lengths import schedule_any_lengths
 from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
-from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for
+from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for, padded
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
 from vllm_attn_plugin.kernels.triton.tuning import Tile
 from vllm_attn_plugin.visibility.batch import HostBatch
@@ -108,6 +108,11 @@ class Launches(Lowering):
         arrivals = tensors.get("arrivals", unused)
         return cls(layer, has_prefix, starts, rule, with_work, arrivals, Queue.current(layer.device))
 
+    def serves_later_calls(self, block_table: torch.Tensor | None) -> bool:
+        # A table on the host has its contents checked, and a graph must hold all that it reads.
+        in_place = block_table is None or (block_table is self.rule.table and not block_table.is_cpu)
+        return in_place and not self.queue.capturing and Queue.current(self.layer.device) == self.queue
+
     def run(self, operands: Operands) -> None:
         (query, key, value, out, scoring), layer, rule = operands, self.layer, self.rule
         k_strides, v_strides = key.stride(), value.stride()
@@ -120,6 +125,7 @@ class Launches(Lowering):
             *(scoring.k_scale, scoring.v_scale, *device_scales(scoring, key)),
         )
         queue = Queue.current(layer.device)
+        on_stream = {} if query.is_cpu else {"stream": queue.stream}
         # All that Triton's own search for a program would look at.
         signature = (
             *(layer, queue.device, self.has_prefix, scoring.scale > 0, strides),
@@ -131,7 +137,7 @@ class Launches(Lowering):
             tile, size, arrivals = grid.tile, 0, self.arrivals
             if grid.splits > 1:
                 # Each program's rows, then their log-sum-exps.
-                row = max(triton.next_power_of_2(layer.value_size), 16) + 1
+                row = padded(layer.value_size) + 1
                 size = grid.items * layer.num_kv_heads * grid.splits * tile.rows * row
                 if queue != self.queue:
                     arrivals = torch.zeros_like(arrivals)
@@ -144,7 +150,7 @@ class Launches(Lowering):
                 programs = _programs[signature] = self._compiled(operands, arguments)
             launcher, constants = programs[tile]
             bands = layer.num_kv_heads // constants.band
-            launcher[grid.items * constants.band, grid.splits, bands](*arguments, constants)
+            launcher[grid.items * constants.band, grid.splits, bands](*arguments, constants, **on_stream)
 
     def _compiled(self, operands: Operands, arguments: tuple) -> dict[Tile, Program]:
         key, value = operands.key, operands.value
