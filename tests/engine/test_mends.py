@@ -21,6 +21,7 @@ def tiny(architecture, shape=DECODER_SHAPE, **fields):
 
 
 QWEN3 = tiny("Qwen3ForCausalLM", use_sliding_window=True, sliding_window=16, max_window_layers=1)
+HRM = tiny("HrmTextForCausalLM", SHAPE, head_dim=64, H_cycles=1, L_cycles=1)
 LLAMA4 = tiny(
     "Llama4ForCausalLM",
     attention_chunk_size=128,
@@ -125,7 +126,7 @@ def test_a_prompt_model_pools_bidirectionally(paligemma):
 
 @pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])
 def test_a_bidirectional_prompt_is_never_cut(tmp_path, monkeypatch, skipped):
-    reference = tiny("HrmTextForCausalLM", SHAPE, head_dim=64, H_cycles=1, L_cycles=1)(tmp_path)
+    reference = HRM(tmp_path)
     monkeypatch.setenv(settings.SKIP_VARIABLE, "whole_prompts" * skipped)
     with engine(tmp_path, max_num_batched_tokens=53) as llm:
         if skipped:  # the request would then wait for ever
@@ -134,3 +135,14 @@ def test_a_bidirectional_prompt_is_never_cut(tmp_path, monkeypatch, skipped):
         (output,) = generate(llm, token_prompts(70))
     types = torch.tensor([[1] * 70 + [0] * 8])
     assert generation_error(output, reference, token_type_ids=types) < TOLERANCE["float32"]
+
+
+def test_a_preempted_answer_stays_out_of_its_bidirectional_prompt(tmp_path):
+    reference = HRM(tmp_path)
+    small_cache = {"block_size": 16, "num_gpu_blocks_override": 6, "max_model_len": 64}
+    with engine(tmp_path, disable_log_stats=False, **small_cache) as llm:
+        outputs = generate(llm, token_prompts(20, 20), max_tokens=24)
+        assert any(each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions")
+    types = torch.tensor([[1] * 20 + [0] * 24])
+    errors = [generation_error(output, reference, token_type_ids=types) for output in outputs]
+    assert max(errors) < TOLERANCE["float32"]
