@@ -11,9 +11,6 @@ from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.tuning import Tile
 
-# How many partial results a thread holds at once while it merges splits.
-MERGED_PER_THREAD = 64
-
 
 class Variant(NamedTuple):
     """What selects a program, beside the layer's shape and the tile."""
@@ -75,8 +72,8 @@ class Constants(_Fields):
 @cache
 def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     page = layer.block_size or 0
-    k = _head(layer.head_size, variant.key_strides, layer)
-    v = _head(layer.value_size, variant.value_strides, layer)
+    k = _head(layer.head_size, variant.key_strides, layer, tile)
+    v = _head(layer.value_size, variant.value_strides, layer, tile)
     # A descriptor covers keys of one page, whose elements are adjacent.
     keys_in_page = math.gcd(tile.keys, page)
     descriptors = (
@@ -84,7 +81,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     )
     keys = keys_in_page if descriptors else tile.keys
     longest_stride = max(*variant.key_strides, *variant.value_strides)
-    merged = max(MERGED_PER_THREAD * 32 * tile.warps // v.padded, 1)
+    merged = max(tile.merged_per_thread * 32 * tile.warps // v.padded, 1)
     # A decode fills only `group` rows of its tile.
     wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
     merged_rows = min(tile.rows, wanted_rows, max(merged // 2, 1))
@@ -119,10 +116,12 @@ def padded(head_size: int) -> int:
     return max(1 << (head_size - 1).bit_length(), 16)
 
 
-def _head(size: int, strides: tuple[int, int], layer: LayerShape) -> Head:
+def _head(size: int, strides: tuple[int, int], layer: LayerShape, tile: Tile) -> Head:
     whole = padded(size)
     # Tiles are powers of two, and padding 192 to 256 would waste a quarter of the work.
     parts, width = (3, whole // 4) if 128 < size <= whole * 3 // 4 else (1, whole)
+    if width > tile.part_width:
+        parts, width = math.ceil(size / tile.part_width), tile.part_width
     stride, dim_stride = strides
     return Head.of(
         size=size, padded=whole, parts=parts, width=width, stride=stride * layer.paged, dim_stride=dim_stride

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.triton import intel_tiles
 
 MAX_HEAD_SIZE = 512
 
@@ -24,9 +25,14 @@ class Tile(NamedTuple):
     programs_per_unit: int = 2
     # ...but into no shorter parts than this: the first in an idle device, rising to the second as it fills.
     split_keys: tuple[int, int] = (512, 512)
+    part_width: int = MAX_HEAD_SIZE  # the most of a head that one product takes
+    merged_per_thread: int = 64  # how many partial results a thread holds at once while it merges splits
+    grf_mode: str | None = None  # the registers of a thread; Intel only
 
-    def launch_options(self) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+    def launch_options(self) -> dict[str, int | str]:
+        options: dict[str, int | str] = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.grf_mode:
+            options["grf_mode"] = self.grf_mode
         return options | {"maxnreg": self.registers} if self.registers else options
 
 
@@ -53,6 +59,7 @@ TILES: dict[str, dict[int, Tiles]] = {
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
+    "intel": {most: Tiles(*(Tile(**each) for each in pair)) for most, pair in intel_tiles.TILES.items()},
     # Cards that we have not measured: small enough for 64 KiB of shared memory.
     "unmeasured": {
         256: Tiles(Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
@@ -84,7 +91,8 @@ def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
         return Card("interpreter", 3)
     if device.type == "xpu":
-        return Card("unmeasured", torch.xpu.get_device_properties(device).gpu_subslice_count)
+        card = torch.xpu.get_device_properties(device)
+        return Card("intel" if intel_tiles.suits(card) else "unmeasured", card.gpu_subslice_count)
     properties = torch.cuda.get_device_properties(device)
     is_hopper = not torch.version.hip and properties.major == 9
     return Card("hopper" if is_hopper else "unmeasured", properties.multi_processor_count)
@@ -99,6 +107,8 @@ def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
     if family == "hopper":  # whose tensor cores float32 does not use
         family = {torch.float32: "unmeasured", torch.float16: "hopper, float16"}.get(layer.dtype, family)
+    elif family == "intel" and layer.dtype == torch.float32:  # nor DPAS
+        family = "unmeasured"
     row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
     tiles = next(tiles for most, tiles in TILES[family].items() if row_bytes <= most)
     return _hopper_decoding(tiles, layer, row_bytes) if family.startswith("hopper") else tiles
