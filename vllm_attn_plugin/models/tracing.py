@@ -139,16 +139,18 @@ def _build(model_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
 
 def _read(model: Any, length: int) -> Reading:
-    if not (found := _run(model)):
-        raise IsolatedError("it does not use transformers' attention interface")
-    predicates = {predicate for layer, predicate in found if predicate and not layer.cross}
-    rules: dict[Predicate | None, MaskRule] = {
-        predicate: text_rule(predicate, length) for predicate in predicates
-    }
-    layers = [layer.with_mask(rules.get(predicate, layer.spec.mask)) for layer, predicate in found]
-    # Images and prompts show only in a second run, in which tokens have types.
     parameters = inspect.signature(model.base_model.forward).parameters
-    if arguments := [name for name in _TYPE_ARGUMENTS if name in parameters]:
+    arguments = [name for name in _TYPE_ARGUMENTS if name in parameters]
+    try:
+        layers = _text_layers(model, length)
+    except RuntimeError:
+        if not arguments:
+            raise
+        # Given no types, transformers 5.5's PaliGemma makes some that have no values. Its text has type 1.
+        ones = torch.ones(1, _TOKENS, dtype=torch.long)
+        layers = _text_layers(model, length, **dict.fromkeys(arguments, ones))
+    # Images and prompts show only in a second run, in which tokens have types.
+    if arguments:
         typed = _run(model, **dict.fromkeys(arguments, torch.tensor([TOKEN_TYPES])))
         has_images = getattr(model.config, "vision_config", None) is not None
         layers = [
@@ -158,10 +160,23 @@ def _read(model: Any, length: int) -> Reading:
     return Reading(tuple(layers))
 
 
+def _text_layers(model: Any, length: int, **types: torch.Tensor) -> list[ReferenceLayer]:
+    if not (found := _run(model, **types)):
+        raise IsolatedError("it does not use transformers' attention interface")
+    predicates = {predicate for layer, predicate in found if predicate and not layer.cross}
+    rules: dict[Predicate | None, MaskRule] = {
+        predicate: text_rule(predicate, length) for predicate in predicates
+    }
+    return [layer.with_mask(rules.get(predicate, layer.spec.mask)) for layer, predicate in found]
+
+
 def _run(model: Any, **types: torch.Tensor) -> list[tuple[ReferenceLayer, Predicate | None]]:
     found = _Trace({module: name for name, module in model.named_modules()})
     AttentionInterface.register("eager", found.attend)
     AttentionMaskInterface.register("eager", found.mask)
+    for scope in (vars(sys.modules[type(module).__module__]) for module in found.names):
+        if "eager_attention_forward" in scope:  # older models call it without asking the registry
+            scope["eager_attention_forward"] = found.attend
     inputs = {"input_ids": torch.ones(1, _TOKENS, dtype=torch.long), **types}
     if (config := model.config).is_encoder_decoder:
         model = model.get_decoder()
