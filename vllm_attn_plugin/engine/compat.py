@@ -43,9 +43,13 @@ def unsupported_engine(api: Iterable[str] | None = None, purpose: str = "run") -
 
 
 def _platform_api() -> tuple[str, ...]:
+    return ENGINE_API if _is_ascend() else (*ENGINE_API, *ALLOCATOR_API)
+
+
+def _is_ascend() -> bool:
     from vllm.platforms import current_platform
 
-    return ENGINE_API if current_platform.device_name == "npu" else (*ENGINE_API, *ALLOCATOR_API)
+    return current_platform.device_name == "npu"
 
 
 def _gap(path: str) -> str | None:
@@ -84,6 +88,24 @@ def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
         return heads, text.head_dim
     own_heads = getattr(text, "attention_k_eq_v", True) and getattr(text, "num_global_key_value_heads", None)
     return own_heads or heads, global_size
+
+
+def share_spans_with_text_model(model_config: Any) -> None:
+    """vLLM builds the text model under the text's configuration, and 0.23 reads the flag afresh from that."""
+    if not hasattr(model_config.hf_text_config, "is_mm_prefix_lm"):
+        model_config.hf_text_config.is_mm_prefix_lm = True
+
+
+def takes_prompt_spans(config: Any) -> bool:
+    """Whether the runner can be given a whole prompt as a span. Of the V1 runners, only vllm-ascend's can."""
+    return getattr(config, "use_v2_model_runner", True) or _is_ascend()
+
+
+def flags_encoder_layers_causal() -> bool:
+    """Whether a hybrid model's encoder layer can be a plain `Attention`, whose steps are flagged causal."""
+    from vllm.model_executor.layers.attention import Attention
+
+    return "ENCODER_ONLY" in inspect.unwrap(Attention.get_kv_cache_spec).__code__.co_names
 
 
 def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) -> Any:

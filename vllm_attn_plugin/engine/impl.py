@@ -64,7 +64,7 @@ class PluginImpl(AttentionImpl[Step]):
 
     def settle(self, layer: Any, config: VllmConfig, block_size: int, device: torch.device) -> None:
         """Complete the spec with what only the layer and its cache know, and run the self-check."""
-        clamps = getattr(layer, "mm_prefix_clamp_sliding_window", False)
+        clamps = getattr(layer, "mm_prefix_clamp_sliding_window", self.spec.mask.clamp_spans)
         self.spec = replace(
             self.spec,
             mask=replace(self.spec.mask, clamp_spans=clamps),

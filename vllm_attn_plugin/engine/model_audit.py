@@ -6,6 +6,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
+from vllm_attn_plugin.engine.compat import takes_prompt_spans
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_rules import has_bidirectional_prompt, is_encoder
 from vllm_attn_plugin.engine.record import record_of
@@ -134,7 +135,7 @@ def model_problems(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
 
 def _prompt_problems(config: VllmConfig) -> Iterator[Exception]:
     as_span = runs_prompt_as_span(config.model_config)
-    if as_span and not getattr(config, "use_v2_model_runner", True):
+    if as_span and not takes_prompt_spans(config):
         problem = NotImplementedError(
             "This model's prompt is bidirectional, which the V1 model runner cannot say. "
             "Set VLLM_USE_V2_MODEL_RUNNER=1."

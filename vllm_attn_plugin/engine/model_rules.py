@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_attn_plugin.engine.compat import kv_shape
+from vllm_attn_plugin.engine.compat import kv_shape, layer_shapes
 from vllm_attn_plugin.engine.reference import has_dense_layers, reading_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
@@ -119,7 +119,7 @@ def _guessed_spec(model: ModelConfig, index: int, sliding: bool) -> LayerSpec:
             keeps_prompt=model.rswa_window is not None,
         ),
         scores=ScoreOptions(softcap=getattr(model.hf_text_config, "attn_logit_softcapping", None) or None),
-        num_heads=model.model_arch_config[index].total_num_attention_heads,
+        num_heads=layer_shapes(model, index).total_num_attention_heads,
         num_kv_heads=kv_heads,
         head_size=head_size,
         value_size=head_size,

@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention import selector
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine import spans
+from vllm_attn_plugin.engine import compat, spans
 from vllm_attn_plugin.engine.model_audit import audit_model, fit_whole_prompts
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.record import record_of
@@ -35,6 +35,8 @@ def configure(model_hooks: Callable[[VllmConfig], None], config: VllmConfig) -> 
         model_hooks(config)
         record_of(config).backend_is_forced = config.attention_config.backend is not asked
     fit_whole_prompts(config)  # a hook may have turned chunked prefill off
+    if any(runs_our_spans(config, spec) for spec in specs):
+        compat.share_spans_with_text_model(config.model_config)
     outgrowing = (
         spec for spec in specs if spec.mask.spans and spec.mask.window and not spec.mask.clamp_spans
     )

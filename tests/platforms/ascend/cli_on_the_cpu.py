@@ -16,5 +16,4 @@ if __name__ == "__main__":
     sys.stdout = stdout
     import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
     with device._Unpinned():
-        worker = f"--worker-cls={device.__package__}.worker.Worker"
-        sys.exit(main([*sys.argv[1:], worker, "--enforce-eager"]))
+        sys.exit(main([*sys.argv[1:], f"--worker-cls={device.WORKER}", "--enforce-eager"]))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -17,13 +18,29 @@ SHARED = (
     "test_images.py::test_gemma3_with_two_images_and_a_cache_hit_inside_one",
     "test_whisper.py",
 )
+# Each is a process of its own, so that two can run at once.
+UNDER_AUTO = {
+    "models": ["check_commands.py", "check_models.py"],
+    "speculation": ["check_speculation.py"],
+}
+ON_EVERY_RELEASE = ["check_choice.py", "check_probes.py"]
+
+
+def files_of(part):
+    if part in UNDER_AUTO:
+        return [ON_RUNNER / name for name in UNDER_AUTO[part]]
+    if metadata.version("vllm").startswith("0.23."):  # the rest is written for the V2 runner
+        names = ON_EVERY_RELEASE
+    else:
+        names = sorted({path.name for path in ON_RUNNER.glob("check_*.py")}.difference(*UNDER_AUTO.values()))
+    return [*(ON_RUNNER / name for name in names), *(f"{ENGINE}/{test}" for test in SHARED)]
 
 
 @pytest.mark.only_on("ascend")
-def test_attachment_bridges_and_whole_models_on_its_real_runner(tmp_path):
+@pytest.mark.parametrize("part", ["choice and our kernel", *UNDER_AUTO])
+def test_on_its_real_runner(part, tmp_path):
     from huggingface_hub.constants import HF_HOME
 
-    files = [*sorted(ON_RUNNER.glob("check_*.py")), *(f"{ENGINE}/{test}" for test in SHARED)]
     options = [
         "-q",
         "--tb=short",
@@ -41,7 +58,7 @@ def test_attachment_bridges_and_whole_models_on_its_real_runner(tmp_path):
             *options,
             "--kernel=ascend",
             f"--basetemp={tmp_path / 'tests'}",
-            *files,
+            *files_of(part),
         ],
         # vllm-ascend writes its settings into the working directory, and its logs under HOME.
         cwd=tmp_path,

@@ -13,14 +13,11 @@ from vllm_attn_plugin.engine.policy import KVCache, Policy
 from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
-from vllm_attn_plugin.kernels.ascend.limits import suits_inference
 from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import install, patches_in
-from vllm_attn_plugin.platforms.ascend import release, stock
-
-_FULL_GRAPHS = "full graphs"
+from vllm_attn_plugin.platforms.ascend import full_graphs, release, stock
 
 
 class AscendPolicy(Policy):
@@ -29,50 +26,36 @@ class AscendPolicy(Policy):
         "ascend_stock_fault": "vllm-ascend's backend serves a layer that it gets wrong",
         "ascend_stock_option": "A kernel of the plugin runs under an option that only vllm-ascend's honours",
     }
+    takes_drafters = False
 
     def install_patches(self) -> None:
         install(*patches_in(f"{__package__}.patches"))
 
     def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
         """The smallest step that is right: none, a correction in place, or taking the layer."""
-        faults = stock.faults(config, spec)
-        if drafter:  # it only proposes, and vllm-ascend's drafters work with no other backend
-            faults = [
-                each._replace(correction=None) if each.correction == stock.SPAN_STEPS else each
-                for each in faults
-            ]
-        if not faults:
+        if not (faults := stock.faults(config, spec)):
             return Treatment(None, "vllm-ascend serves it as well as the plugin could")
         described = tuple(fault.description for fault in faults)
         corrections = tuple(fault.correction for fault in faults if fault.correction)
+        if drafter:
+            in_place = tuple(name for name in corrections if name != stock.SPAN_STEPS)
+            return Treatment(None, "vllm-ascend's drafters need its backend", described, in_place)
         if len(corrections) == len(faults):
             return Treatment(None, "a correction in place makes it right", described, corrections)
-        reason = next(fault.description for fault in faults if not fault.correction)
-        if drafter:
-            return Treatment(
-                None, "a drafter's faults only lower its acceptance rate", described, corrections
-            )
         if options := list(stock.stock_only_options(config)):
             reason = f"only vllm-ascend's backend supports {' and '.join(options)}"
             return Treatment(None, reason, described, corrections)
-        return Treatment(KERNEL.name, reason, described, lost=self._lost_by(config, spec))
+        reason = next(fault.description for fault in faults if not fault.correction)
+        return Treatment(KERNEL.name, reason, described, lost=_lost(config, KERNEL.name, [spec]))
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
-        if kernel != KERNEL.name:
-            return (_FULL_GRAPHS,)
-        return max((self._lost_by(config, kind.spec) for kind in layer_kinds(config)), default=())
-
-    def _lost_by(self, config: VllmConfig, spec: LayerSpec) -> tuple[str, ...]:
-        layer = spec.shape(KERNEL, torch.device("cpu"))
-        replays = release.has_file("compilation/updatable_graph.py") and KERNEL.replays_in_graphs
-        in_place = suits_inference(layer) and KERNEL.refusal(layer, spec.features) is None
-        return () if not spec.cached or (replays and in_place) else (_FULL_GRAPHS,)
+        return _lost(config, kernel, [kind.spec for kind in layer_kinds(config)])
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         if choice.kernel is None:
             for kind in layer_kinds(config):
                 yield from _uncorrected(config, kind.spec)
-        elif _has_dense_layers(config):
+        elif layer_kinds(config):
             # The common checks cover context parallelism.
             covered = list(stock.context_parallel_options(config))
             for option in (each for each in stock.stock_only_options(config) if each not in covered):
@@ -104,7 +87,8 @@ def _cure() -> str:
     return "Serve it on an A2 or A3 chip" if release.is_310p() else "Leave that out"
 
 
-def _has_dense_layers(config: VllmConfig) -> bool:
-    """An MLA model's drafter can be dense."""
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    return bool(layer_kinds(config) or (draft and not draft.use_mla))
+def _lost(config: VllmConfig, kernel: str, specs: list[LayerSpec]) -> tuple[str, ...]:
+    """vllm-ascend itself keeps pooling and encoder-decoder models out of full graphs."""
+    if config.model_config.runner_type == "pooling" or config.model_config.is_encoder_decoder:
+        return ()
+    return ("full graphs",) if any(full_graphs.why_not(config, kernel, spec) for spec in specs) else ()

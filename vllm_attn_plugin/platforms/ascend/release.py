@@ -36,6 +36,15 @@ def is_310p() -> bool:
     return "310P" in chip.upper()
 
 
+def has_decoder_method(module: ModuleType) -> bool:
+    return hasattr(getattr(module, IMPL, None), DECODER_METHOD)
+
+
+def takes_span_steps() -> bool:
+    """Whether its backend still has the method that we hand those steps in by."""
+    return (module := sys.modules.get(ATTENTION_MODULE)) is None or has_decoder_method(module)
+
+
 def widens_causal_windows() -> bool | None:
     """Whether a row sees one key too many. None if the release does something that we do not know."""
     if (module := sys.modules.get(ATTENTION_MODULE)) is None:  # not a worker, and each worker looks again

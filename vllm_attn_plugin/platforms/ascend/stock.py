@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.compat import flags_encoder_layers_causal
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 from vllm_attn_plugin.kernels.ascend.limits import suits_inference
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
@@ -52,20 +53,24 @@ def _encoder_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> 
         yield Fault("vllm-ascend ignores a window in an encoder", correction)
     if spec.scores.sinks:
         yield Fault("vllm-ascend ignores sinks in an encoder")
-    if config.model_config.is_hybrid and not release.has_file("worker/v2/model_states/hybrid_encoder.py"):
+    predates_hybrids = not release.has_file("worker/v2/model_states/hybrid_encoder.py")
+    if config.model_config.is_hybrid and predates_hybrids and flags_encoder_layers_causal():
         yield Fault("this vllm-ascend runs a hybrid model's bidirectional layers as causal")
 
 
 def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[Fault]:
     if spec.mask.spans:
-        # That correction runs the plugin's kernel.
-        yield Fault("vllm-ascend ignores spans", None if any(stock_only_options(config)) else SPAN_STEPS)
+        # The correction runs the plugin's kernel.
+        is_correctable = release.takes_span_steps() and not any(stock_only_options(config))
+        yield Fault("vllm-ascend ignores spans", SPAN_STEPS if is_correctable else None)
     if option := next(_other_attention(config, spec), None):
         for name, is_used in (("a window", window is not None), ("sinks", spec.scores.sinks)):
             if is_used:
                 yield Fault(f"vllm-ascend does not honour {name} with {option}")
     elif window is not None and spec.mask.direction is not Direction.BY_SEQUENCE:
         yield from _wide_window(window)
+    if Feature.VALUE_SIZE in spec.features:
+        yield Fault("vllm-ascend takes a layer's values to have the head size of its keys")
     if beyond := _beyond_its_operator(spec):
         yield Fault(f"vllm-ascend's operator for cached keys does not take {beyond}")
 

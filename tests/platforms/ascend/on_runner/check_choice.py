@@ -1,24 +1,31 @@
 """What each layer gets on vllm-ascend's real platform, and what is refused."""
 
 import pickle
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch_npu
+from vllm import distributed
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import get_attn_backend
 from vllm_ascend import _build_info
+from vllm_ascend.ascend_config import init_ascend_config
+from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel, init_ascend_model_parallel
 from vllm_ascend.platform import NPUPlatform
 
-from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER
+from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER, WORKER
 from tests.support import checkpoints
 from tests.support.checkpoints import checkpoint
+from tests.support.forecasts import DOMYN, ZAYA, assert_start_up_follows_forecasts
 from tests.support.layers import building, configure, plugin  # noqa: F401
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import policy
 from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.selection import choose, treat
 from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.platforms.ascend.backend import AscendBackend
@@ -43,6 +50,22 @@ def backend_of(config, **layer):
 
 def treatments(config, drafter=False):
     return [treat(config, kind.spec, drafter) for kind in layer_kinds(config)]
+
+
+def build_layers(config, folder):
+    """The model's layers as a worker would construct them, without weights."""
+    import_module(WORKER.rpartition(".")[0])  # which applies vllm-ascend's patches
+    try:
+        with building(config):
+            init_ascend_config(config)
+            distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
+            init_ascend_model_parallel(config.parallel_config)
+            initialize_model(config)
+    finally:
+        destroy_ascend_model_parallel()
+        distributed.cleanup_dist_env_and_memory()
+    return list(record_of(config).layers.values())
 
 
 def test_the_platform_stays_vllm_ascends_and_its_subclasses_are_known(monkeypatch):
@@ -99,6 +122,18 @@ def test_auto_takes_what_stock_cannot_do_but_never_from_a_drafter(configure, mod
     assert backend_of(config) == OURS
     assert any(reason in fault for each in treatments(config) for fault in each.stock_faults)
     assert not any(each.kernel for each in treatments(config, drafter=True))
+
+
+def test_explain_foretells_start_up(configure):
+    assert_start_up_follows_forecasts(configure, "ascend")
+
+
+@newer_vllm
+@pytest.mark.parametrize("model", [ZAYA, DOMYN], ids=["hybrid_sliding", "window_sizes"])
+def test_a_window_is_corrected_however_the_checkpoint_states_it(configure, model, tmp_path):
+    config = configure(model, dtype="bfloat16")
+    layers = build_layers(config, tmp_path)
+    assert [each.treatment.corrections for each in layers] == [(), (CAUSAL_WINDOW,)] * 2
 
 
 def test_a_drafters_window_is_corrected_but_it_gets_no_spans(configure):

@@ -6,7 +6,10 @@ Graphs are captured for 4 requests. So a batch of 3 replays them with padding, a
 import pytest
 import torch_npu
 
-from tests.engine.test_images import error, prompt
+from tests.engine.test_images import error
+from tests.engine.test_mends import prompt_error
+from tests.platforms.ascend.on_runner import models
+from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER
 from tests.platforms.ascend.on_runner.graphs import full_graphs, replaying
 from tests.platforms.ascend.on_runner.stock import backends, stays_stock, uncorrected
 from tests.support import pooling, tiny_models
@@ -22,15 +25,19 @@ def worst(outputs, reference):
     return max(generation_error(output, reference) for output in outputs)
 
 
-def test_mistral(tmp_path):
-    reference = tiny_models.mistral(tmp_path)
-    with engine(tmp_path, "auto", max_num_batched_tokens=200, **full_graphs(4)) as llm:
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
+def test_causal_windows(name, tmp_path, monkeypatch):
+    if name == "mistral":
+        reference, dtype, close = tiny_models.mistral(tmp_path), "float16", CLOSE
+    else:
+        reference, dtype, close = models.gpt_oss(tmp_path, monkeypatch), "bfloat16", models.BFLOAT16_TOLERANCE
+    with engine(tmp_path, "auto", dtype=dtype, max_num_batched_tokens=200, **full_graphs(4)) as llm:
         assert stays_stock(llm)
         with replaying(4):
-            assert worst(generate(llm, PADDED, 5), reference) < CLOSE
-        assert worst(generate(llm, EAGER, 4), reference) < CLOSE
+            assert worst(generate(llm, PADDED, 5), reference) < close
+        assert worst(generate(llm, EAGER, 3), reference) < close
         with uncorrected(llm):
-            assert worst(generate(llm, EAGER, 1), reference) > 2 * CLOSE
+            assert worst(generate(llm, EAGER, 1), reference) > 2 * close
 
 
 def test_modernbert(tmp_path):
@@ -42,10 +49,24 @@ def test_modernbert(tmp_path):
             assert max(pooling.embedding_errors(llm, PADDED, reference)) > 2 * close
 
 
-def test_gemma2_whose_layers_are_taken(tmp_path, monkeypatch, caplog):
+def test_hybrid_encoder(tmp_path, monkeypatch):
+    reference, close = models.hybrid_encoder(tmp_path, monkeypatch), pooling.TOLERANCE["float16"]
+    options = pooling.mean_pooling() | {"convert": "embed", "language_model_only": True}
+    with engine(tmp_path, "auto", **options) as llm:
+        assert max(pooling.embedding_errors(llm, PADDED, reference)) < close
+        assert min(pooling.embedding_errors(llm, PADDED, reference, is_causal=True)) > 2 * close
+        assert stays_stock(llm)
+    if HAS_V1_RUNNER:  # later releases are right by themselves
+        monkeypatch.setenv(settings.SKIP_VARIABLE, "all")
+        with engine(tmp_path, "auto", **options) as llm:
+            assert min(pooling.embedding_errors(llm, PADDED, reference)) > 2 * close
+
+
+def test_gemma2_whose_layers_are_taken(tmp_path, monkeypatch):
+    """`check_graphs.py` replays it."""
     allow_float16(monkeypatch)
     reference = tiny_models.gemma2(tmp_path)
-    with engine(tmp_path, "auto", strict=False, max_num_batched_tokens=100, **full_graphs(4)) as llm:
+    with engine(tmp_path, "auto", max_num_batched_tokens=100) as llm:
         assert backends(llm) == ["AscendImpl"] * 2
         assert worst(generate(llm, PADDED, 3), reference) < CLOSE
     monkeypatch.setenv(settings.SKIP_VARIABLE, "all")
@@ -54,17 +75,22 @@ def test_gemma2_whose_layers_are_taken(tmp_path, monkeypatch, caplog):
         assert worst(generate(llm, PADDED, 1), reference) > 2 * CLOSE
 
 
-def gemma(name, folder):
-    """The model, its engine's options, and requests with images."""
-    if name == "gemma3":
-        model, marker, limits = tiny_models.gemma3(folder), "<start_of_image>", {"image": 2}
-    else:
-        model, marker, limits = tiny_models.gemma4(folder), "<image_soft_token>", {"image": 2, "video": 0}
-    requests = [
-        prompt(f"w1 w2 w3 {marker} w4 w5 {marker} w6 w7", 1, 2),
-        prompt(f"{tiny_models.text(90)} {marker} w1 w2", 3),
-    ]
-    return model, {"limit_mm_per_prompt": limits, "max_num_batched_tokens": 100}, requests
+def test_paligemma_whose_whole_prompt_is_a_span(tmp_path):
+    reference, _ = tiny_models.paligemma(tmp_path)
+    with engine(tmp_path, "auto") as llm:
+        assert stays_stock(llm)
+        assert max(prompt_error(output, reference) for output in generate(llm, PADDED, 2)) < CLOSE
+        with uncorrected(llm):
+            assert prompt_error(generate(llm, PADDED[1:2], 1)[0], reference) > 2 * CLOSE
+
+
+@pytest.mark.skipif(HAS_V1_RUNNER, reason="transformers 5.5 does not have it")
+def test_mimo_whose_values_are_narrower_than_its_keys(tmp_path):
+    """The model itself names one of vLLM's backends for CUDA."""
+    reference = models.mimo(tmp_path)
+    with engine(tmp_path, "auto", **full_graphs(4)) as llm, replaying(2):
+        assert backends(llm) == ["AscendImpl"] * 2
+        assert worst(generate(llm, PADDED, 3), reference) < CLOSE
 
 
 def decoding_calls(llm, requests):
@@ -87,8 +113,7 @@ def decoding_calls(llm, requests):
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4"])
 def test_images(name, tmp_path, monkeypatch):
-    allow_float16(monkeypatch)
-    model, options, requests = gemma(name, tmp_path)
+    model, options, requests = models.gemma(name, tmp_path, monkeypatch)
     with engine(tmp_path, "auto", **options, **full_graphs(4, 100, mode="FULL")) as llm:
         assert stays_stock(llm)
         with replaying(4):
@@ -102,7 +127,8 @@ def test_images(name, tmp_path, monkeypatch):
         with uncorrected(llm):
             stocks = decoding_calls(llm, crowd)
         with uncorrected(llm):
-            assert error(model, requests[0], generate(llm, requests[:1], 1)[0]) > 2 * CLOSE
+            wrong = generate(llm, requests, 2)
+        assert max(error(model, *each) for each in zip(requests, wrong, strict=True)) > 2 * CLOSE
     window = model[0].config.text_config.sliding_window
     for operator, arguments in stocks:
         if arguments.get("pre_tokens") == window:

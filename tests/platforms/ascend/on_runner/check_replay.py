@@ -11,7 +11,7 @@ from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
 from vllm_attn_plugin.kernels.ascend.graphs import rewrite_tilings
 from vllm_attn_plugin.models.spec import MaskRule
-from vllm_attn_plugin.platforms.ascend.step import AclGraph, NpuStep
+from vllm_attn_plugin.platforms.ascend.step import AclGraph, LengthsProvider, NpuStep
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
@@ -77,6 +77,13 @@ def test_a_replay_follows_the_lengths_and_reads_the_cache_in_place(options, wind
         assert runner.replay(key_lens) is None
     keys = [call.arguments.get("key") or call.arguments["key_cache"] for call in torch_npu.calls]
     assert [each.address for each in keys] == [runner.operands.key.data_ptr()] * 6
+
+
+@pytest.mark.parametrize("options", [{}, {"head_size": 512}, {"alibi": True}], ids=str)
+def test_a_replay_without_new_lengths_is_wrong(monkeypatch, options):
+    runner = Runner(Case("replay", (), layout="paged", block_size=128, **options), 1, None)
+    monkeypatch.setattr(LengthsProvider, "resolve", lambda provider, steps: {})
+    assert "rows are wrong" in runner.replay([130, 5])
 
 
 def test_a_step_that_the_graph_does_not_fit_is_an_error():

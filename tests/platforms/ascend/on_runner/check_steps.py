@@ -154,6 +154,12 @@ def test_a_step_needs_no_lengths_from_the_device(worker, configure):
     assert worker.seen(common, **unreadable) == [[0], [0, 1], [0], [0, 1], [0, 1, 2]]
 
 
+@pytest.mark.parametrize(("query_lens", "counts"), [([5, 3], (8, 2, 0)), ([1, 1, 4], (6, 1, 2))])
+def test_a_step_has_the_counts_that_vllm_ascend_reads(worker, configure, query_lens, counts):
+    step = worker(configure(checkpoints.MISTRAL, "ascend")).step(common_metadata(query_lens, query_lens))
+    assert (step.num_actual_tokens, step.num_prefills, step.num_decodes) == counts
+
+
 def test_padding_and_its_dummy_request_reach_no_operator(worker, configure):
     worker = worker(configure(checkpoints.MISTRAL, "ascend"))
     common = common_metadata([3, 2], [3, 2])

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[4]
 WHEEL = ROOT / ".vendor" / f"vllm-ascend-{'.'.join(metadata.version('vllm').split('.')[:2])}"
 WHEEL = WHEEL if WHEEL.is_dir() else WHEEL.with_name("vllm-ascend")
 HAS_V1_RUNNER = (WHEEL / "vllm_ascend/worker/model_runner_v1.py").is_file()
+WORKER = f"{__package__}.{'v1_worker' if HAS_V1_RUNNER else 'worker'}.Worker"
 # What vllm-ascend imports for layers that these tests never run.
 ABSENT = (
     *("triton.language.extra.cann", "triton.language.extra.cann.extension"),
@@ -53,6 +54,7 @@ def _on_the_cpu(module):
     platform.is_pin_memory_available = classmethod(lambda cls: False)
     platform.get_current_memory_usage = classmethod(lambda cls, device=None: 0)
     platform.get_device_total_memory = classmethod(lambda cls, device_id=0: 2**36)
+    platform.mem_get_info = classmethod(lambda cls: (2**36, 2**36))
     platform.get_global_graph_pool = lambda self: torch.npu.graph_pool_handle()
     platform.get_device_communicator_cls = vars(module.Platform)["get_device_communicator_cls"]
 
@@ -87,8 +89,7 @@ load_general_plugins()  # as in vLLM, before the worker's module is imported
 def eager_engine_on_its_runner(monkeypatch):
     from vllm import LLM
 
-    worker = f"{__package__}.{'v1_worker' if HAS_V1_RUNNER else 'worker'}.Worker"
-    monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=worker))
+    monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=WORKER))
     with _Unpinned():
         yield
 

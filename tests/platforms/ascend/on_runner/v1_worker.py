@@ -9,10 +9,12 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker import gpu_worker, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_ascend import ascend_config, utils
+from vllm_ascend.sample import rejection_sampler
 
 utils.adapt_patch()
 torch._dynamo.config.disable = True  # vLLM compiles a few helpers for the platform's device
 torch_npu._C = MagicMock(_weak_ref_tensor=lambda tensor: tensor)
+rejection_sampler.HAS_TRITON = False  # its torch forms, as the interpreter cannot run the others
 
 
 class Worker(gpu_worker.Worker):

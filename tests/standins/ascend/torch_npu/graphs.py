@@ -211,7 +211,10 @@ def graph_task_update_begin(stream, handle):
 def graph_task_update_end(stream):
     (group, recorder), _device.update = _device.update, None
     recorder.__exit__(None, None, None)
-    before, after = ([each.footprint() for each in side.launches] for side in (group, recorder))
+    before, after = (
+        [each.footprint() for each in side.launches if not each.operator.is_view]
+        for side in (group, recorder)
+    )
     require(before == after, "an update must issue the same operators, on the same query, cache and output")
     group.launches = recorder.launches
     counts["updates"] += 1

@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.report import SPAN_ROUTE
 from vllm_attn_plugin.engine.selection import treat
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.patching.patch import Patch
@@ -17,7 +18,7 @@ from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend import release, step_fields, stock
 from vllm_attn_plugin.platforms.ascend.span_steps import SpanRoute, span_step
 
-_ROUTE, _HAS_SPANS = "_vllm_attn_plugin_span_route", "_vllm_attn_plugin_has_spans"
+_HAS_SPANS = "_vllm_attn_plugin_has_spans"
 
 
 def _make_builder(
@@ -33,7 +34,7 @@ def _make_builder(
     for name in layer_names:
         if name in built and stock.SPAN_STEPS in built[name].treatment.corrections:
             step_fields.require(vllm_config.model_config)
-            setattr(layers[name].impl, _ROUTE, SpanRoute.checked(vllm_config, built[name].spec, device))
+            setattr(layers[name].impl, SPAN_ROUTE, SpanRoute.checked(vllm_config, built[name].spec, device))
             setattr(builder, _HAS_SPANS, True)
 
 
@@ -66,7 +67,7 @@ def _attend(
     **kwargs: Any,
 ) -> torch.Tensor:
     step = getattr(attn_metadata, "mm_prefix_range", None)
-    if isinstance(step, Step) and (route := getattr(impl, _ROUTE, None)):
+    if isinstance(step, Step) and (route := getattr(impl, SPAN_ROUTE, None)):
         return route.run(impl, step, query, output)
     return attend(impl, query, key, value, attn_metadata, output, *args, **kwargs)
 
@@ -86,6 +87,8 @@ def _check_config(check: Callable[..., None], platform: type, vllm_config: VllmC
 
 
 def _edit_backend(module: ModuleType) -> None:
+    if not release.has_decoder_method(module):  # then the policy takes these layers
+        return
     builder = member(module, "AscendAttentionMetadataBuilder")
     wrap(builder, "__init__", _make_builder, ["kv_cache_spec", "layer_names", "vllm_config", "device"])
     wrap(builder, "build", _build, ["common_prefix_len", "common_attn_metadata"])

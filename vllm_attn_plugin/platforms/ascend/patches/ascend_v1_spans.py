@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend import release, step_fields
@@ -17,16 +18,16 @@ def _has_only_spans(runner: Any) -> bool:
 
 
 def _ranges(runner: Any, num_reqs: int) -> Ranges:
-    """Its own list also has audio, which is causal."""
-    return {
-        row: [
-            span
-            for item in runner.requests[name].mm_features
-            if item.modality in ("image", "video")
-            for span in item.mm_position.extract_embeds_range()
-        ]
-        for row, name in enumerate(runner.input_batch.req_ids[:num_reqs])
-    }
+    requests = (runner.requests[name] for name in runner.input_batch.req_ids[:num_reqs])
+    if runs_prompt_as_span(runner.model_config):
+        return {row: [(0, request.num_prompt_tokens - 1)] for row, request in enumerate(requests)}
+    return {row: _images(request) for row, request in enumerate(requests)}
+
+
+def _images(request: Any) -> list[tuple[int, int]]:
+    """The runner's own list also has audio, which is causal."""
+    places = (item.mm_position for item in request.mm_features if item.modality in ("image", "video"))
+    return [span for place in places for span in place.extract_embeds_range()]
 
 
 def _init(init: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
