@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.route import resolve
 from vllm_attn_plugin.kernels.shape import Scoring, dtype_name
 
@@ -28,7 +29,7 @@ def test_real_rows_are_stored_and_padding_is_not(kernel, device, layout, stored,
     written = caches(layout, stored, device)
     scoring = Scoring(1.0, k_scale=scales[0], v_scale=scales[1])
     resolve(kernel, device, strict=True).write_cache(
-        *rows.to(device).unbind(1), *written, slots.to(device), scoring
+        CacheWrite(*rows.to(device).unbind(1), *written, slots.to(device), scoring)
     )
 
     limit = torch.finfo(stored).max

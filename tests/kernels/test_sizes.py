@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_attn_plugin import Visibility, attention
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import Scoring
 
@@ -23,7 +24,7 @@ def test_a_block_beyond_2_to_the_31_elements(name, device, block, block_size, kv
     cache[0], rows = 9, torch.arange(3, device=device).half()[:, None, None].expand(3, kv_heads, head_size)
     for place in (1, block):
         slots = place * block_size + torch.arange(3, device=device)
-        get_kernel(name).write_cache(0 * rows, rows, key, value, slots, Scoring(1.0))
+        get_kernel(name).write_cache(CacheWrite(0 * rows, rows, key, value, slots, Scoring(1.0)))
         table = torch.tensor([[place]], dtype=torch.int32, device=device)
         out = attention(
             0 * rows[:1], key, value, [Visibility(1, 3)], block_table=table, kernel=name, strict=True

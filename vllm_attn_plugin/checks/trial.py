@@ -11,7 +11,7 @@ from vllm_attn_plugin.checks.layer_cases import LayerCase
 from vllm_attn_plugin.checks.pages import Pages
 from vllm_attn_plugin.checks.sample import MARK, Sample
 from vllm_attn_plugin.kernels.base import Kernel
-from vllm_attn_plugin.kernels.cache import CacheReader, quantise, write_cache
+from vllm_attn_plugin.kernels.cache import CacheReader, CacheWrite, quantise, store_rows
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
 from vllm_attn_plugin.models.spec import ScoreOptions
@@ -122,7 +122,7 @@ class Trial:
         slots = (touched[:, None] * size + torch.arange(size)).flatten().to(layer.device)
         for cache, filler in ((key, 0.0), (value, MARK)):
             rows = torch.full((1, *cache.shape[2:]), filler, dtype=layer.dtype, device=layer.device)
-            write_cache(slots, (rows.expand(len(slots), -1, -1), cache, 1.0))
+            store_rows(slots, (rows.expand(len(slots), -1, -1), cache, 1.0))
         return key, value
 
     def _attend(
@@ -138,5 +138,5 @@ class Trial:
         # The last row is padding, as in an engine's step. It must be written nowhere.
         key, value = (torch.cat([rows, rows.new_ones(1, *rows.shape[1:])]) for rows in (key, value))
         slots = torch.cat([self._pages.slots, torch.tensor([-1])]).to(self.layer.device)
-        self.writer.write_cache(key, value, *self._scratch, slots, self.scoring)
+        self.writer.write_cache(CacheWrite(key, value, *self._scratch, slots, self.scoring))
         return self._scratch

@@ -16,6 +16,7 @@ from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.engine.validation import check_encoder_layer
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import choose_route
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring, dtype_name
@@ -128,7 +129,7 @@ class PluginImpl(AttentionImpl[Step]):
         if self._writes_cache and len(kv_cache) and (count := min(len(key), len(slot_mapping))):
             caches = self.split_cache(kv_cache)
             self.route.cache_writer.write_cache(
-                key[:count], value[:count], *caches, slot_mapping[:count], self.scoring(layer)
+                CacheWrite(key[:count], value[:count], *caches, slot_mapping[:count], self.scoring(layer))
             )
 
     def forward(

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import torch
 
-from vllm_attn_plugin.kernels.cache import write_cache
+from vllm_attn_plugin.kernels.cache import CacheWrite, store_rows
 from vllm_attn_plugin.kernels.lowering import Lowering
-from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape, Scoring, dtype_name
+from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape, dtype_name
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
 
@@ -58,17 +58,6 @@ class Kernel(ABC):
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         """Do, once, all the work that layers with this batch and shape can share."""
 
-    def write_cache(
-        self,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
-        slots: torch.Tensor,
-        scoring: Scoring,
-    ) -> None:
-        """Store row `i` of `key` and `value` in slot `slots[i]`, unless that is negative.
-
-        Caches are `[blocks, block_size, kv_heads, head_size]`, and may be strided or fp8.
-        """
-        write_cache(slots, (key, key_cache, scoring.k_scale), (value, value_cache, scoring.v_scale))
+    def write_cache(self, write: CacheWrite) -> None:
+        key, value, key_cache, value_cache, slots, scoring = write
+        store_rows(slots, (key, key_cache, scoring.k_scale), (value, value_cache, scoring.v_scale))

@@ -1,10 +1,22 @@
 """Reading and writing paged caches in plain torch, on any device and with any strides."""
 
 from math import gcd
+from typing import NamedTuple
 
 import torch
 
-from vllm_attn_plugin.kernels.shape import FP8_DTYPES
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES, Scoring
+
+
+class CacheWrite(NamedTuple):
+    """Row `i` of `key` and `value` goes to slot `slots[i]`, unless that is negative."""
+
+    key: torch.Tensor
+    value: torch.Tensor
+    key_cache: torch.Tensor  # [blocks, block_size, kv_heads, head_size]. It may be strided or fp8
+    value_cache: torch.Tensor
+    slots: torch.Tensor
+    scoring: Scoring
 
 
 def quantise(rows: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tensor:
@@ -15,7 +27,7 @@ def quantise(rows: torch.Tensor, dtype: torch.dtype, scale: float) -> torch.Tens
     return (rows.float() / scale).clamp(-limit, limit).to(dtype)
 
 
-def write_cache(slots: torch.Tensor, *writes: tuple[torch.Tensor, torch.Tensor, float]) -> None:
+def store_rows(slots: torch.Tensor, *writes: tuple[torch.Tensor, torch.Tensor, float]) -> None:
     """For each `(rows, cache, scale)`, store `rows[i]` in slot `slots[i]`, unless that is negative."""
     if len(slots) == 0:
         return

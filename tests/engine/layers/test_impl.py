@@ -92,7 +92,7 @@ def test_the_self_check_leaves_the_real_cache_alone_and_follows_its_layout(confi
     monkeypatch.delenv(settings.SELF_CHECK_VARIABLE)
     write = KERNEL.write_cache
     monkeypatch.setattr(
-        type(KERNEL), "write_cache", lambda _, *given: written.append(given[2]) or write(*given)
+        type(KERNEL), "write_cache", lambda _, given: written.append(given.key_cache) or write(given)
     )
     layer.group.create_metadata_builders(config, torch.device("cpu"))
     assert {cache.stride()[1:3] for cache in written} == {(2 * HEAD_SIZE, BLOCK * 2 * HEAD_SIZE)}

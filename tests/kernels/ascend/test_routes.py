@@ -7,6 +7,7 @@ from vllm_attn_plugin import Visibility, attention
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
 from vllm_attn_plugin.kernels.ascend import limits
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.route import FallbackError
 from vllm_attn_plugin.kernels.shape import Scoring
 
@@ -116,7 +117,7 @@ def test_the_cache_write_skips_padding_and_uses_the_operator_where_it_can(npu, h
     caches = halves(torch.full((3, 128, 2, 32), 7.0, dtype=torch.float16))
     rows = torch.arange(4 * 2 * 32, dtype=torch.float16).view(4, 2, 32)
     rows[2:] = torch.nan
-    KERNEL.write_cache(*rows.split(16, -1), *caches, torch.tensor([130, 3, -1, -1]), Scoring(1.0))
+    KERNEL.write_cache(CacheWrite(*rows.split(16, -1), *caches, torch.tensor([130, 3, -1, -1]), Scoring(1.0)))
     for cache, written in zip(caches, rows.split(16, -1), strict=True):
         expected = torch.full_like(cache, 7.0)
         expected[1, 2], expected[0, 3] = written[:2]

@@ -9,6 +9,7 @@ from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import Case, Inputs, mismatch
 from vllm_attn_plugin.cli.bench.metadata import common_metadata
 from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import choose_route, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
@@ -57,7 +58,7 @@ def test_a_replay_sees_new_lengths_tables_flags_and_padding(device, rows, window
     kernel, step = get_kernel("triton"), Step.of(common)
 
     def layer():
-        kernel.write_cache(new_key, new_value, key, value, slots, scoring)
+        kernel.write_cache(CacheWrite(new_key, new_value, key, value, slots, scoring))
         run(step, Operands(query, key, value, out, scoring), window)
 
     replay = captured(layer, device)
@@ -98,7 +99,7 @@ def test_a_replay_sees_new_fp8_scales(device):
     step.block_table = inputs.block_table
 
     def layer():
-        write_cache(rows, rows, *stored, slot, scoring)
+        write_cache(CacheWrite(rows, rows, *stored, slot, scoring))
         run(step, Operands(inputs.query, inputs.key, inputs.value, out, scoring))
 
     replay = captured(layer, device)

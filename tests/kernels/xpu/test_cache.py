@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from vllm_attn_plugin import Visibility, attention
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import Scoring
 
@@ -31,7 +32,7 @@ def test_what_is_written_is_attended_and_padding_is_written_nowhere(calls, layou
     projected[2:] = torch.nan
     query, key, value = projected.unbind(1)
     slots = torch.tensor([16, 17, -1, -1], dtype=torch.int32)
-    get_kernel("xpu").write_cache(key, value, *caches, slots, Scoring(1.0, **scales))
+    get_kernel("xpu").write_cache(CacheWrite(key, value, *caches, slots, Scoring(1.0, **scales)))
 
     native = layout != "head-major and apart"  # Intel's write would scramble that one
     assert [call.operator for call in calls] == ["reshape_and_cache_flash"] * native
@@ -46,7 +47,7 @@ def test_what_is_written_is_attended_and_padding_is_written_nowhere(calls, layou
 def test_values_of_another_size_are_not_written_natively(calls):
     caches = torch.zeros(BLOCKS, BLOCK, HEADS, SIZE + 32, dtype=torch.float16).split(SIZE, -1)
     rows = [torch.full((1, HEADS, size), size, dtype=torch.float16) for size in (SIZE, 32)]
-    get_kernel("xpu").write_cache(*rows, *caches, torch.tensor([17]), Scoring(1.0))
+    get_kernel("xpu").write_cache(CacheWrite(*rows, *caches, torch.tensor([17]), Scoring(1.0)))
     assert [cache.count_nonzero() for cache in caches] == [HEADS * SIZE, HEADS * 32]
     assert all(cache[1, 1].equal(row[0]) for cache, row in zip(caches, rows, strict=True))
     assert not calls

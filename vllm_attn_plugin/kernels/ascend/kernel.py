@@ -10,8 +10,9 @@ from vllm_attn_plugin.kernels.ascend.availability import why_no_softcap, why_una
 from vllm_attn_plugin.kernels.ascend.lowering import lower
 from vllm_attn_plugin.kernels.ascend.operators import scatter
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Lowering
-from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
 from vllm_attn_plugin.visibility.pieces import NOT_PIECES
@@ -57,19 +58,12 @@ class AscendKernel(Kernel):
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         return lower(batch.to_host(), layer, block_table)
 
-    def write_cache(
-        self,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
-        slots: torch.Tensor,
-        scoring: Scoring,
-    ) -> None:
+    def write_cache(self, write: CacheWrite) -> None:
+        key, _, key_cache, value_cache, slots, _ = write
         if len(slots) and key_cache.dtype == key.dtype and limits.has_dense_blocks(key_cache, value_cache):
-            scatter(key, value, key_cache, value_cache, slots)
+            scatter(write)
         else:
-            super().write_cache(key, value, key_cache, value_cache, slots, scoring)
+            super().write_cache(write)
 
 
 KERNEL = AscendKernel()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_attn_plugin.kernels.ascend.task import Launch, Task
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.batch import Ints
@@ -94,14 +95,9 @@ class TrainingCall(NamedTuple):
         )[0]
 
 
-def scatter(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    slots: torch.Tensor,
-) -> None:
+def scatter(write: CacheWrite) -> None:
     """The operator skips negative slots. Its default mode is for a blocked layout, not ours."""
+    key, value, key_cache, value_cache, slots, _ = write
     torch.ops.npu.npu_scatter_pa_kv_cache(
         key.contiguous(), value.contiguous(), key_cache, value_cache, slots.contiguous(), cache_mode="Norm"
     )

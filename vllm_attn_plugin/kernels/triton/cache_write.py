@@ -4,20 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_attn_plugin.kernels.shape import FP8_DTYPES, Scoring
+from vllm_attn_plugin.kernels.cache import CacheWrite
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 from vllm_attn_plugin.kernels.triton.compiled import device_scales
 
 ELEMENTS_PER_PROGRAM = 1024
 
 
-def write_cache(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    slots: torch.Tensor,
-    scoring: Scoring,
-) -> None:
+def write_cache(write: CacheWrite) -> None:
+    key, value, key_cache, value_cache, slots, scoring = write
     if len(slots) == 0:  # Intel's launcher would submit the empty grid
         return
     _, page, heads, dim = key_cache.shape

@@ -3,8 +3,9 @@
 import torch
 
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Lowering
-from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton.tuning import MAX_HEAD_SIZE
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Features
@@ -42,21 +43,12 @@ class TritonKernel(Kernel):
 
         return Launches.of(batch, layer, block_table)
 
-    def write_cache(
-        self,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
-        slots: torch.Tensor,
-        scoring: Scoring,
-    ) -> None:
+    def write_cache(self, write: CacheWrite) -> None:
         from vllm_attn_plugin.kernels.triton.cache_write import write_cache
 
         # The interpreter rounds to fp8 wrongly.
-        interpreted_fp8 = key.device.type == "cpu" and key_cache.element_size() == 1
-        write = super().write_cache if interpreted_fp8 else write_cache
-        write(key, value, key_cache, value_cache, slots, scoring)
+        interpreted_fp8 = write.key.is_cpu and write.key_cache.element_size() == 1
+        (super().write_cache if interpreted_fp8 else write_cache)(write)
 
 
 def _is_nvidia_before_ada(device: torch.device) -> bool:

@@ -5,8 +5,9 @@ from typing import ClassVar
 import torch
 
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Lowering
-from vllm_attn_plugin.kernels.shape import LayerShape, Scoring, dtype_name
+from vllm_attn_plugin.kernels.shape import LayerShape, dtype_name
 from vllm_attn_plugin.kernels.xpu import inventory, operators, tensors
 from vllm_attn_plugin.kernels.xpu.lowering import lower, missing_kernel
 from vllm_attn_plugin.visibility.device_batch import Batch
@@ -53,18 +54,9 @@ class XpuKernel(Kernel):
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         return lower(batch, layer, block_table)
 
-    def write_cache(
-        self,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        key_cache: torch.Tensor,
-        value_cache: torch.Tensor,
-        slots: torch.Tensor,
-        scoring: Scoring,
-    ) -> None:
-        native = operators.can_write(key, key_cache, value_cache)
-        write = operators.write_cache if native else super().write_cache
-        write(key, value, key_cache, value_cache, slots, scoring)
+    def write_cache(self, write: CacheWrite) -> None:
+        native = operators.can_write(write.key, write.key_cache, write.value_cache)
+        (operators.write_cache if native else super().write_cache)(write)
 
 
 KERNEL = XpuKernel()

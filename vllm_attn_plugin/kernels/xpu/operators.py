@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.shape import Scoring
@@ -145,14 +146,8 @@ def can_write(key: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Ten
     return beside and key_cache.stride(3) == 1 and head_size * key.element_size() % 16 == 0
 
 
-def write_cache(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    slots: torch.Tensor,
-    scoring: Scoring,
-) -> None:
+def write_cache(write: CacheWrite) -> None:
+    key, value, key_cache, value_cache, slots, scoring = write
     _interface()
     if len(slots) == 0:
         return
