@@ -16,9 +16,8 @@ LONGEST, CANVAS = 4096, 32
 def lengthen():
     """For the rest of this process."""
     tiny_models.SHAPE.update(max_position_embeddings=LONGEST)
-    tiny_models.DECODER_SHAPE.update(
-        max_position_embeddings=LONGEST, num_attention_heads=8, num_key_value_heads=2
-    )
+    for shape in (tiny_models.DECODER_SHAPE, tiny_models.GEMMA4_TEXT):
+        shape.update(max_position_embeddings=LONGEST, num_attention_heads=8, num_key_value_heads=2)
 
 
 def changed(model, folder, **fields):

@@ -40,7 +40,10 @@ OPTIONS = {
 }
 COMPILED = {"custom_ops": ["none"]}
 DECODE_GRAPHS = COMPILED | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+# Where steps have drafts, vLLM's warm-up spends most of a minute on samplers that these requests never use.
+UNWARMED = {"kernel_config": {"enable_jit_warmup": False}}
+LOOKUP = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+NGRAM = UNWARMED | {"speculative_config": LOOKUP}
 # Around pages, tiles, the window of 24 and the token budget, then long enough to split.
 LENGTHS = (1, 2, 15, 16, 17, 23, 24, 25, 64, 100, 255, 257, 700, 1500, 2100)
 COUNTERS = ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens", "num_preemptions")
@@ -112,7 +115,8 @@ def compiled(folder):
 def draft_model(folder):
     """The model drafts for itself, so a drafter whose attention is right is never rejected."""
     drafting = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3}
-    return decoder(partial(tiny_models.mistral, window=1400), folder, 1300, speculative_config=drafting)
+    build = partial(tiny_models.mistral, window=1400)
+    return decoder(build, folder, 1300, speculative_config=drafting, **UNWARMED)
 
 
 def fp8(folder):
@@ -182,7 +186,7 @@ def encoder(folder, **options):
 def diffusion_gemma(folder):
     """One denoising step of given canvases, in a batch where other requests prefill and write answers."""
     model, canvas = models.diffusion_gemma(folder), tokens(models.CANVAS)
-    engine = Engine(folder, max_num_seqs=8, language_model_only=True, moe_backend="triton")
+    engine = Engine(folder, max_num_seqs=8, language_model_only=True, moe_backend="triton", **UNWARMED)
     step = {"diffusion_max_steps": 1, "diffusion_read_only": True, "diffusion_seed_canvas": canvas}
     counts = (5, 23, 32, 100, 300, 900)
     sampling = [{"max_tokens": 3 * models.CANVAS}] * 2
@@ -236,14 +240,12 @@ SCENARIOS = {
     "compiled": compiled,
     "compiled_encoder": partial(encoder, compilation=COMPILED),
     "gemma4_images": partial(images, tiny_models.gemma4, "<image_soft_token>", {"image": 2, "video": 0}),
-    "gemma3_images_ngram": partial(
-        images, tiny_models.gemma3, "<start_of_image>", {"image": 2}, speculative_config=NGRAM
-    ),
+    "gemma3_images_ngram": partial(images, tiny_models.gemma3, "<start_of_image>", {"image": 2}, **NGRAM),
     "full_graphs": partial(
         decoder, tiny_models.gemma2, compilation=DECODE_GRAPHS | {"cudagraph_mode": "FULL"}
     ),
     "draft_model": draft_model,
-    "ngram": partial(decoder, tiny_models.mistral, speculative_config=NGRAM),
+    "ngram": partial(decoder, tiny_models.mistral, **NGRAM),
     "sinks": partial(decoder, models.gpt_oss, moe_backend="triton"),
     "bfloat16": partial(decoder, tiny_models.gemma2, wrong_window=6, dtype="bfloat16"),
     "fp8": fp8,

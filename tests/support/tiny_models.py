@@ -168,7 +168,7 @@ def _rename_vision_weights(folder):
     save_file(weights, path, metadata={"format": "pt"})
 
 
-_GEMMA4_TEXT = DECODER_SHAPE | {
+GEMMA4_TEXT = DECODER_SHAPE | {
     "num_hidden_layers": 3,
     "layer_types": ["full_attention", "sliding_attention", "full_attention"],
     "sliding_window": 16,
@@ -192,7 +192,7 @@ def gemma4(folder):
     """A square image takes 64 tokens, four times the window. Returns the model and its processor."""
     words, patches = _gemma4_tokenizer(), _GEMMA4_PATCHES
     config = transformers.Gemma4Config(
-        text_config=dict(_GEMMA4_TEXT),
+        text_config=dict(GEMMA4_TEXT),
         vision_config=patches
         | {
             "hidden_size": 32,
@@ -228,7 +228,7 @@ def gemma4_unified(folder):
     """As `gemma4`, with no vision tower."""
     words, patches = _gemma4_tokenizer(), _GEMMA4_PATCHES
     config = transformers.Gemma4UnifiedConfig(
-        text_config=dict(_GEMMA4_TEXT),
+        text_config=dict(GEMMA4_TEXT),
         vision_config=patches | {"mm_embed_dim": 32, "output_proj_dims": 32, "num_soft_tokens": 70},
         **_gemma4_token_ids(words),
     )
