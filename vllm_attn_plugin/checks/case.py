@@ -162,14 +162,15 @@ def lay_out(
 
 def shuffled_pages(key_lens: list[int], block_size: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     """A block table, the slot of each packed key, and the number of blocks. Block 0 stays unused."""
-    counts = [-(-length // block_size) for length in key_lens]
-    ids = 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
-    table = torch.zeros(len(counts), max([1, *counts]), dtype=torch.int32)
-    slots = [torch.zeros(0, dtype=torch.int64)]
-    for row, owned, length in zip(table, ids.split(counts), key_lens, strict=False):
-        row[: len(owned)] = owned
-        slots.append((owned[:, None] * block_size + torch.arange(block_size)).flatten()[:length])
-    return table, torch.cat(slots), 1 + sum(counts)
+    lengths = torch.tensor(key_lens, dtype=torch.int64)
+    counts = -(-lengths // block_size)
+    ids = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
+    firsts = block_size * torch.arange(max([1, *counts.tolist()]))  # each column's first key
+    held = lengths[:, None] - firsts
+    table = torch.zeros(held.shape, dtype=torch.int32).masked_scatter_(held > 0, ids.int())
+    offsets = torch.arange(block_size)
+    slots = (ids[:, None] * block_size + offsets)[offsets < held[held > 0][:, None]]
+    return table, slots, 1 + len(ids)
 
 
 def poison_for(kernel: Kernel) -> float:

@@ -122,7 +122,7 @@ class _Comparison:
         self._rounding = max(0.01, examination.least_tolerance)
         out = examination.attend(*sample.tensors())
         self._rows = torch.cat([part.packed for part in self._parts])
-        self._actual = out.index_select(0, self._rows.to(out.device)).cpu().double()
+        self._actual = out.index_select(0, self._rows.to(out.device)).cpu().float()
         self._broken = (~out.isfinite()).flatten(1).any(1).cpu().nonzero().flatten().tolist()
         self._expected, self._wrong = self._compared(self._scoring)
         self.is_wrong = bool(self._broken) or bool(self._wrong.any())
@@ -157,7 +157,7 @@ class _Comparison:
     def _compared(self, scoring: Scoring) -> tuple[torch.Tensor, torch.Tensor]:
         expected, share = self._sample.expected(self._parts, scoring)
         if self._tolerance is None:
-            one_key = share * float(self._sample.value.max())
+            one_key = share.float() * float(self._sample.value.max())
             allowed = one_key / 3 + self._rounding * expected.abs().amax(-1, keepdim=True) + 1e-4
         else:
             allowed = self._tolerance * expected.abs().clamp(min=1)

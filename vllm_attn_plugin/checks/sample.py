@@ -132,7 +132,7 @@ class Sample:
         return tuple(vocabulary.to(device).index_select(0, words.to(device)) for vocabulary, words in pairs)
 
     def expected(self, parts: list[Rows], scoring: Scoring) -> tuple[torch.Tensor, torch.Tensor]:
-        """These rows' results in float64, and the weight that a key with a row's top score has in each."""
+        """These rows' results, and the weight that a key with a row's top score has in each."""
         layer = self.layer
         slopes = None if scoring.alibi_slopes is None else scoring.alibi_slopes.cpu().double()
         counts = torch.cat([self._counts(part, slopes) for part in parts], 1)
@@ -148,8 +148,10 @@ class Sample:
         if scoring.sinks is not None:
             total = total + (scoring.sinks.cpu().double()[:, None, None] - peak).exp()
         share = torch.where(total > 0, 1 / total, 0)
-        sums = weights.view(layer.num_kv_heads, -1, len(self.value)) @ self.value.double().transpose(0, 1)
-        return (sums.view(*share.shape[:2], -1) * share).transpose(0, 1), share.transpose(0, 1)
+        # float32 is ample for a mean of so few words, and this product is the check's costliest step.
+        weights = weights.mul_(share).float().view(layer.num_kv_heads, -1, len(self.value))
+        means = weights @ self.value.float().transpose(0, 1)
+        return means.view(*share.shape[:2], -1).transpose(0, 1), share.transpose(0, 1)
 
     def _counts(self, part: Rows, slopes: torch.Tensor | None) -> torch.Tensor:
         """`[1 or heads, rows, words]`. Under ALiBi, a far key counts for less."""
