@@ -9,6 +9,7 @@ from vllm.v1.attention.selector import get_attn_backend
 from xpu_standin import CALLS, NEWEST, RELEASE
 
 from tests.support import checkpoints as models
+from tests.support.forecasts import assert_start_up_follows_forecasts
 from tests.support.layers import BLOCK, RealLayer, building, common_metadata, keys
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.model_rules import layer_kinds
@@ -107,6 +108,11 @@ def test_the_policy_knows_what_vllm_alone_would_choose(configure, monkeypatch, c
     for spec in (kind.spec for kind in layer_kinds(config)):
         chosen = backend_of(config, spec.head_size, use_mm_prefix=config.model_config.is_mm_prefix_lm)
         assert stock.stock_backend(config, spec, None) is names[chosen]
+
+
+def test_start_up_does_what_explain_forecasts(configure):
+    needs_newest_wheel()
+    assert_start_up_follows_forecasts(configure, "xpu")
 
 
 def test_rswa_stays_on_vllms_triton_kernel(configure):
