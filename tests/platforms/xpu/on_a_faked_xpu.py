@@ -10,10 +10,11 @@ from xpu_standin import CALLS, NEWEST, RELEASE
 
 from tests.support import checkpoints as models
 from tests.support.forecasts import assert_start_up_follows_forecasts
-from tests.support.layers import BLOCK, RealLayer, building, common_metadata, keys
+from tests.support.layers import BLOCK, RealLayer, as_given, building, common_metadata, keys
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.policy import current_policy
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.selection import choose, treat
 from vllm_attn_plugin.entry_points import detect_platform
 from vllm_attn_plugin.kernels.route import FallbackError
@@ -121,11 +122,40 @@ def test_rswa_stays_on_vllms_triton_kernel(configure):
     assert backend_of(config) == "TRITON_ATTN"
 
 
-def test_only_the_layers_that_need_it_leave_stock(configure):
+def test_only_the_layers_that_need_it_leave_stock(configure, monkeypatch):
+    monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")  # a minute under Triton's interpreter
     config = configure(models.QWEN2)
     options = ({}, {"logits_soft_cap": 30.0})
     names = [RealLayer(config, **each).layer.attn_backend.get_name() for each in options]
     assert names == ["FLASH_ATTN", "PLUGIN_TRITON"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "sliding", "backend"),
+    [
+        ("auto", False, "PLUGIN_XPU"),
+        ("auto", True, "TRITON_ATTN_DIFFKV"),
+        ("xpu", False, "PLUGIN_XPU"),
+        ("triton", True, "PLUGIN_TRITON"),
+    ],
+)
+def test_a_model_that_names_a_backend_for_its_narrower_values_gets_our_choice(
+    configure, monkeypatch, asked, sliding, backend
+):
+    """MiMo-V2-Flash's own layer, without its projections."""
+    from vllm.model_executor.models import mimo_v2
+
+    needs_newest_wheel()
+    for name in ("QKVParallelLinear", "RowParallelLinear", "get_rope"):
+        monkeypatch.setattr(mimo_v2, name, lambda *args, **kwargs: None)
+    monkeypatch.setattr(mimo_v2, "get_tensor_model_parallel_world_size", lambda: 1)
+    config = configure(models.QWEN2, asked)
+    options = {"sliding_window_size": 16, "add_swa_attention_sink_bias": True} if sliding else {}
+    with building(config), as_given():
+        layer = mimo_v2.MiMoV2Attention(128, 2, 1, 192, 128, prefix="layers.0", **options).attn
+    assert layer.attn_backend.get_name() == backend
+    treatment = record_of(config).layers[layer.layer_name].treatment
+    assert backend.endswith((treatment.kernel or "diffkv").upper())
 
 
 def test_a_kernel_that_the_installed_wheel_lacks_is_not_left_to_stock(configure):
