@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.gpu.scenarios import SCENARIOS
+from tests.gpu.scenarios import SCENARIOS, VERIFICATIONS
 
 ROOT = Path(__file__).parents[2]
 SECONDS = int(os.environ.get("SCENARIO_SECONDS", 900))
@@ -55,7 +55,7 @@ def runs(request, tmp_path_factory):
     with ThreadPoolExecutor(max(at_once, 1)) as pool:
         yield {
             name: pool.submit(run, name, tmp_path_factory.mktemp(name, numbered=False))
-            for name in SCENARIOS
+            for name in (*SCENARIOS, *VERIFICATIONS)
             if name in wanted
         }
         pool.shutdown(cancel_futures=True)
@@ -117,3 +117,10 @@ def test_prefixes_were_reused(outcome):
 @every("served")
 def test_the_server_reports_its_kernel(outcome):
     assert outcome["layers"] == {"triton": 2}
+
+
+@every(*VERIFICATIONS)
+def test_verify_probes_each_layer_on_its_backend_and_passes(outcome):
+    kernel = {"verify_triton": "triton", "verify_stock": "stock:TRITON_ATTN"}[outcome["name"]]
+    assert outcome["code"] == 0, outcome
+    assert [(layer["kernel"], layer["probe"]) for layer in outcome["layers"]] == [(kernel, "passed")] * 2

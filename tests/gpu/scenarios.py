@@ -16,6 +16,7 @@ from tests.gpu import models
 from tests.gpu.gaps import Answer, canvas_gaps, embedding_gaps, greedy_gaps, summary
 from tests.support import tiny_models
 from tests.support.server import serve
+from vllm_attn_plugin.cli.main import main as vllm_attn
 
 ENVIRONMENT = {
     "VLLM_ATTN_PLUGIN_BACKEND": "triton",
@@ -199,15 +200,18 @@ def diffusion_gemma(folder):
     )
 
 
+def as_flags(**options):
+    options = OPTIONS | {"compilation_config": DECODE_GRAPHS} | options
+    return [
+        f"--{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in options.items()
+    ]
+
+
 def served(folder):
     model = tiny_models.mistral(folder)
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # for /collective_rpc
-    options = OPTIONS | {"compilation_config": DECODE_GRAPHS}
-    flags = [
-        f"--{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in options.items()
-    ]
     prompts = [tokens(count) for count in LENGTHS]
-    with serve(folder, *flags, path=[Path.cwd()]) as server:
+    with serve(folder, *as_flags(), path=[Path.cwd()]) as server:
         (start,) = server.post("/collective_rpc", method="take_counts")["results"]
         greedy = {"temperature": 0, "max_tokens": 20, "ignore_eos": True, "logprobs": 4}
         reply = server.post("/v1/completions", prompt=prompts, return_tokens_as_token_ids=True, **greedy)
@@ -233,6 +237,15 @@ def served(folder):
     return compared(answers, greedy_gaps, model, mask=wrong) | seen
 
 
+def verification(flags, folder):
+    """The report of `vllm-attn verify --model`."""
+    tiny_models.gemma2(folder)
+    report = folder / "report.json"
+    command = ["verify", f"--model={folder}", f"--report={report}", *flags]
+    code = vllm_attn([*command, *as_flags(dtype="bfloat16", **UNWARMED)])
+    return json.loads(report.read_text()) | {"code": code}
+
+
 # The slowest come first.
 SCENARIOS = {
     "diffusion_gemma": diffusion_gemma,
@@ -252,13 +265,17 @@ SCENARIOS = {
     "preemption": preemption,
     "eager_encoder": partial(encoder, compilation=COMPILED, enforce_eager=True),
 }
+VERIFICATIONS = {
+    "verify_triton": partial(verification, []),
+    "verify_stock": partial(verification, ["--stock", "--attention-backend=TRITON_ATTN"]),
+}
 
 
 def main(name, folder):
     os.environ.update(ENVIRONMENT)
     torch.backends.cudnn.allow_tf32 = False
     models.lengthen()
-    outcome = SCENARIOS[name](Path(folder, "model"))
+    outcome = (SCENARIOS | VERIFICATIONS)[name](Path(folder, "model"))
     Path(folder, "outcome.json").write_text(json.dumps(outcome, indent=1))
 
 
