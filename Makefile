@@ -11,12 +11,12 @@ export GLOO_SOCKET_IFNAME := lo
 
 # Two workers, with a thread each.
 IN_PARALLEL := -q -n 2 --dist worksteal
-test test-compat: export OMP_NUM_THREADS := 1
+test test-compat test-faults: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
 # What vLLM 0.30 and 0.31 pin.
 OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
 
-.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet
+.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet test-faults
 
 setup: .venv/.installed .vendor/.installed
 
@@ -58,6 +58,11 @@ test-gpu: .venv/.installed
 # /metrics with several workers, engines and API servers.
 test-fleet: .venv/.installed
 	$(BIN)/pytest -q tests/engine/check_fleet.py
+
+# Every planted fault, against the start-up check and plain `verify`.
+test-faults: setup
+	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel ascend tests/checks/planted_suite.py
+	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel xpu tests/checks/planted_suite.py
 
 # vLLM's own backend tests, from the sdist of the installed version.
 test-upstream: setup
