@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -44,12 +45,16 @@ def test_the_error_that_start_up_would_give(explain):
 
 @pytest.mark.parametrize(
     ("field", "named"),
-    [({"sliding_window": -1}, "window must be"), ({"num_key_value_heads": 3}, "do not divide")],
+    [
+        ({"sliding_window": -1}, "window must be"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"architectures": 5}, "\narchitectures 5: "),
+    ],
 )
 def test_a_config_that_makes_no_sense(explain, field, named):
     outcome = explain(checkpoints.MISTRAL | field, "--json")
     assert outcome.code == 1
-    assert named in outcome.data["error"]
+    assert named in "\n" + outcome.data["error"]
 
 
 def test_what_was_read_what_vllm_builds_and_the_outcome(explain):
@@ -76,15 +81,32 @@ def test_another_platform_is_answered_from_here(explain, forecast):
     assert [(each["kernel"], *each["corrections"]) for each in layers] == forecast.treatments
 
 
+def test_a_layer_taken_for_speed_shows_its_scale_and_its_cost(explain):
+    out = explain(checkpoints.GEMMA3, "--platform", "xpu", "--dtype", "bfloat16").out
+    assert "  rule: causal attention, spans, a scale of 0.0625\n" in out
+    assert out.count("  costs no feature of this deployment\n") == 2
+
+
+def test_another_platforms_graphs_count_though_this_host_has_none(explain):
+    flags = ["--platform=xpu", "--dtype=bfloat16", '--compilation-config={"cudagraph_mode": "FULL"}']
+    assert "kernels lack full graphs of mixed batches" in explain(checkpoints.GEMMA3, *flags).out
+
+
+def test_a_named_kernel_shows_what_it_costs(explain):
+    flags = ["--platform=cuda", "--attention-backend=PLUGIN_TORCH"]
+    assert "  costs full graphs\n" in explain(checkpoints.MISTRAL, *flags).out
+
+
 def test_an_unread_model_never_reads_as_checked(explain):
-    data = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json").data
-    assert (data["checked"], data["layers"][0]["asked"]) == (False, None)
+    outcome = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json")
+    data = outcome.data
+    assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (3, False, None)
     assert "ALiBi" in data["layers"][0]["built"]
 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype"), (["--block-size", "0"], "block_size")],
+    [(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype"), (["--block-size", "0"], "--block-size 0")],
 )
 def test_a_bad_option_is_named(explain, flags, named):
     code, out, err = explain(checkpoints.MISTRAL, *flags)
@@ -94,6 +116,7 @@ def test_a_bad_option_is_named(explain, flags, named):
 
 @pytest.mark.only_on("ascend", "xpu")
 def test_a_fallback_and_its_cause(explain, kernel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_npu_3", None)  # which would fuse the cap
     monkeypatch.setenv(settings.BACKEND_VARIABLE, kernel)
     capped = checkpoints.checkpoint("Gemma2ForCausalLM", "gemma2", head_dim=64, num_hidden_layers=1)
     (layers,) = explain(capped, "--json", "--dtype", "bfloat16").data["layers"]

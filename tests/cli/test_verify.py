@@ -25,7 +25,7 @@ def test_a_right_kernel(cli, engine_kernel, small_cases):
     cells = {line[:18].strip(): line[18:] for line in out.splitlines()}
     assert code == 0
     assert cells["spans"].startswith("ok")
-    assert cells["soft cap"].startswith("ok" if engine_kernel == "torch" else "falls back")
+    assert cells["soft cap"].startswith("falls back" if engine_kernel == "xpu" else "ok")
     assert "report" not in out
 
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -43,8 +44,12 @@ def usable_kernel(name: str, device: torch.device) -> Kernel:
 
 def load_vllm() -> ModuleType:
     """vLLM, quiet, and with its engine in this process."""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    return _import_vllm()
+
+
+def _import_vllm() -> ModuleType:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns of having no CUDA
     if sys.stderr.isatty() and "vllm" not in sys.modules:
         progress("Importing vLLM...")
@@ -62,7 +67,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
         model = str(path.parent if path.name == "config.json" else path)
     elif model.startswith(("/", ".", "~")):  # which vLLM would go on to look for on the hub
         raise UsageError(f"There is no folder {model!r}.")
-    vllm = load_vllm()
+    vllm = _import_vllm()
     from vllm.config import AttentionConfig
     from vllm.transformers_utils.config import get_config
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -97,10 +102,12 @@ def start_up_error(error: Exception) -> str:
     """vLLM validates through pydantic, which buries option and cause in a dump of the configuration."""
     if not hasattr(error, "errors"):
         return f"{type(error).__name__}: {error}"
-    lines = []
+    lines, options = [], {field.name for field in fields(_import_vllm().EngineArgs)}
     for each in error.errors():
-        option = f"--{str(each['loc'][0]).replace('_', '-')} {each['input']}: " if each["loc"] else ""
-        lines.append(option + each["msg"].removeprefix("Value error, "))
+        name = str(each["loc"][0]) if each["loc"] else ""
+        if name in options:  # or else it is a field of the model's config
+            name = f"--{name.replace('_', '-')}"
+        lines.append(f"{name} {each['input']}: " * bool(name) + each["msg"].removeprefix("Value error, "))
     return "\n".join(lines)
 
 

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.treatment import Treatment
-from vllm_attn_plugin.kernels.route import Choice
+from vllm_attn_plugin.kernels.route import Choice, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
 
@@ -54,7 +54,8 @@ class Policy:
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         """The stock backend's features that naming this kernel costs."""
-        return ()
+        has_graphs = self.has_stock_backend and not config.model_config.enforce_eager
+        return ("full graphs",) if has_graphs and not get_kernel(kernel).replays_in_graphs else ()
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Why this platform cannot serve the model as chosen, each with its cure."""

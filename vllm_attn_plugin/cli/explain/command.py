@@ -7,8 +7,8 @@ from typing import Any
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.explain.drawing import grids
 from vllm_attn_plugin.cli.explain.wording import report_text, rule_text
-from vllm_attn_plugin.cli.machine import engine_arguments
-from vllm_attn_plugin.cli.output import Report
+from vllm_attn_plugin.cli.machine import engine_arguments, start_up_error
+from vllm_attn_plugin.cli.output import Report, UsageError
 from vllm_attn_plugin.kernels.route import choose_route, get_kernel
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature
@@ -23,11 +23,13 @@ def run(arguments: Namespace) -> Report:
         engine.skip_tokenizer_init = True
         with assuming(arguments.platform):
             data |= _explanation(engine.create_engine_config())
-    except (ValueError, RuntimeError, AssertionError) as error:
-        data["error"] = _start_up_error(error)
+    except UsageError:
+        raise
+    except Exception as error:  # a config with a field missing can raise any kind
+        data["error"] = start_up_error(error)
     if "error" in data:
         return Report(data, f"Start-up would fail.\n{data['error']}", ok=False)
-    return Report(data, report_text(data))
+    return Report(data, report_text(data), True if data["checked"] else None)
 
 
 def _explanation(config: Any) -> dict[str, Any]:
@@ -49,6 +51,7 @@ def _explanation(config: Any) -> dict[str, Any]:
         layers = [
             _describe(config, LayerKind(kinds_of([spec])[0].name, len(alike), spec))
             | {
+                "rule": rule_text(replace(spec, scores=alike[0].spec.scores)),  # a kind has no scale
                 "asked": rule_text(alike[0].asked) if alike[0].compared else None,
                 "built": rule_text(alike[0].unmended),
             }
@@ -66,16 +69,6 @@ def _explanation(config: Any) -> dict[str, Any]:
         ],
         "layers": layers,
     }
-
-
-def _start_up_error(error: Exception) -> str:
-    # vLLM validates through pydantic, which buries the message in a dump of the configuration.
-    if hasattr(error, "errors"):
-        return "\n".join(
-            ": ".join([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")])
-            for each in error.errors()
-        )
-    return f"{type(error).__name__}: {error}"
 
 
 def _describe(config: Any, kind: Any) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _kind_text(kind: dict[str, Any]) -> str:
         lines.append(f"  costs {', '.join(kind['lost'])}")
     elif kind["kernel"] is None:
         lines.append("  keeps stock's graphs, speculation and quantised caches")
-    elif kind["stock_faults"]:
+    else:
         lines.append("  costs no feature of this deployment")
     for caption, grid in kind["grids"].items():
         lines += [f"  {caption} (rows are queries; # is a key that the row sees):"]

@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
+def _answers_for_another() -> bool:
+    """Under `explain --platform`, whose answer the CPU's own limits must not change."""
+    from vllm_attn_plugin.engine.policy import assumed_platform
+
+    return assumed_platform() not in (None, "cpu")
+
+
 class CpuPluginPlatform(Platform):
     """Out of tree rather than `CpuPlatform`, so that vLLM's layers use their plain torch forms."""
 
@@ -24,10 +31,9 @@ class CpuPluginPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config import CompilationMode
 
         vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_attn_plugin.platforms.cpu.worker.CpuWorker"
@@ -50,9 +56,11 @@ class CpuPluginPlatform(Platform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        from vllm_attn_plugin.engine.policy import assumed_platform
+        return not _answers_for_another()
 
-        return assumed_platform() in (None, "cpu")  # its limits are not another platform's
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return _answers_for_another()
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
