@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.built_layer import spec_of_arguments
+from vllm_attn_plugin.engine.compat import takes_scale_as_it_runs
 from vllm_attn_plugin.engine.model_audit import log_finding, runs_prompt_as_span
 from vllm_attn_plugin.engine.model_rules import prompt_as_span
 from vllm_attn_plugin.engine.record import BuiltLayer
@@ -111,8 +112,8 @@ def _judge(
         return None  # `audit_model` has its finding
     if name == "direction" and model.runner_type == "pooling" and layer_class == "PrefillPrefixLMAttention":
         return None  # it sees all of a prompt, and nothing is generated
-    if name == "scale" and model.using_transformers_backend():
-        return None  # which takes its scale from the reference, in some releases only as it runs
+    if name == "scale" and model.using_transformers_backend() and takes_scale_as_it_runs():
+        return None
     if name == "window" and not any(mask.window for mask in reading_of(model).masks):
         return Finding("unread_window", Outcome.DISPUTED, DISPUTES["unread_window"])
     reshapes = name in ("direction", "chunks")

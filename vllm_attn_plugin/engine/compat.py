@@ -108,6 +108,12 @@ def flags_encoder_layers_causal() -> bool:
     return "ENCODER_ONLY" in inspect.unwrap(Attention.get_kv_cache_spec).__code__.co_names
 
 
+def takes_scale_as_it_runs() -> bool:
+    """Whether the Transformers backend builds layers with a default scale, and sets theirs in each call."""
+    base = resolve_name("vllm.model_executor.models.transformers.base")
+    return hasattr(base, "vllm_flash_attention_forward")
+
+
 def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) -> Any:
     """A processed prompt with `counts` items of each modality, at their largest."""
     from vllm.multimodal import MULTIMODAL_REGISTRY
