@@ -13,7 +13,7 @@ from vllm_attn_plugin.visibility.reference import reference_attention
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter reports the overflow
-@pytest.mark.parametrize("far", [-500.0, -60.0, 60.0, 120.0, 130.0, 500.0])
+@pytest.mark.parametrize("far", [-500.0, -60.0, 60.0, 135.0, 150.0, 500.0])
 @pytest.mark.parametrize("where", [slice(0, 640), slice(300, 301), slice(640, None)], ids=str)
 def test_scores_far_from_those_on_the_diagonal(device, far, where):
     """Whole tiles keep the reference score of the masked ones, and must be redone if that overflows."""
@@ -37,6 +37,14 @@ def test_large_values_under_large_weights(device):
     assert mismatch(out / 2.0**60, torch.ones(out.shape)) is None
 
 
+def test_small_values_under_small_weights(device):
+    """A steady reference lies far above every score, so their products are near float32's least."""
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    inputs = Inputs.of(Case("", (Visibility(40, 700),), kv_heads=1), dtype, device)
+    small = replace(inputs, value=inputs.value * 2.0**-30)
+    assert mismatch(small.attention("triton") * 2.0**30, inputs.reference()) is None
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("gain", [2.0**-40, 2.0**40])
 def test_a_query_beyond_float16s_range_over_an_fp8_cache(device, gain):
@@ -49,6 +57,9 @@ def test_a_query_beyond_float16s_range_over_an_fp8_cache(device, gain):
 LARGE = [
     Case("prompt", (Visibility(4231, 4231, spans=[(135, 2000)]),), head_size=128),
     Case("soft cap", (Visibility(1000, 1000),), head_size=128, softcap=50.0, scale=0.5),
+    Case("heads of 192", (Visibility(700, 1500),), head_size=192),
+    Case("heads of 256", (Visibility(700, 1500, window=900),), head_size=256, softcap=50.0),
+    Case("fp8", (Visibility(700, 1500),), head_size=128, fp8=torch.float8_e4m3fn),
     Case("decode", (Visibility(1, 40_000),) * 2, heads=8, head_size=128),
 ]
 

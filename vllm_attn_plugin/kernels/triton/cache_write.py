@@ -6,7 +6,9 @@ import triton.language as tl
 
 from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES
+from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.compiled import device_scales
+from vllm_attn_plugin.kernels.triton.early_launch import OPTIONS, admit_next_launch, await_earlier_launches
 
 ELEMENTS_PER_PROGRAM = 1024
 
@@ -16,7 +18,7 @@ def write_cache(write: CacheWrite) -> None:
     if len(slots) == 0:  # Intel's launcher would submit the empty grid
         return
     _, page, heads, dim = key_cache.shape
-    value_dim = value_cache.shape[3]
+    value_dim, early = value_cache.shape[3], tuning.is_hopper(key.device)
     _write_token[(len(slots), -(-heads * max(dim, value_dim) // ELEMENTS_PER_PROGRAM))](
         slots, slots.stride(0),
         key, *key.stride(), key_cache, *key_cache.stride(), scoring.k_scale,
@@ -24,6 +26,7 @@ def write_cache(write: CacheWrite) -> None:
         *device_scales(scoring, key_cache),
         LIMIT=torch.finfo(key_cache.dtype).max if key_cache.dtype in FP8_DTYPES else None,
         PAGE=page, HEADS=heads, DIM=dim, VALUE_DIM=value_dim, ELEMENTS=ELEMENTS_PER_PROGRAM,
+        EARLY=early, **(OPTIONS if early else {}),
     )  # fmt: skip
 
 
@@ -48,8 +51,11 @@ def _write_token(
     value, v_token, v_head, v_dim, value_cache, vc_page, vc_key, vc_head, vc_dim, v_scale,
     scales_on_device, device_k_scale, device_v_scale,
     LIMIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, ELEMENTS: tl.constexpr,
+    VALUE_DIM: tl.constexpr, ELEMENTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    if EARLY:
+        await_earlier_launches()
+        admit_next_launch()
     token, elements = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     in_key, in_value = elements < HEADS * DIM, elements < HEADS * VALUE_DIM
     # Every load comes before any store, so that they make one trip to memory together.

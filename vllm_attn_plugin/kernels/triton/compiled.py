@@ -6,6 +6,7 @@ import torch
 import triton
 
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, Scoring
+from vllm_attn_plugin.kernels.triton import early_launch
 from vllm_attn_plugin.kernels.triton.constants import Constants
 from vllm_attn_plugin.kernels.triton.programs import attend_tile
 from vllm_attn_plugin.kernels.triton.tuning import Tile
@@ -21,7 +22,8 @@ class Program(NamedTuple):
     def of(cls, tile: Tile, constants: Constants, arguments: tuple) -> "Program":
         if not isinstance(attend_tile, triton.JITFunction):  # the interpreter compiles nothing
             return cls(attend_tile, constants)
-        compiled = attend_tile.run(*arguments, constants, grid=None, warmup=True, **tile.launch_options())
+        options = tile.launch_options() | (early_launch.OPTIONS if constants.launches_early else {})
+        compiled = attend_tile.run(*arguments, constants, grid=None, warmup=True, **options)
         compiled[1, 1, 1]  # loads it onto the device, and launches nothing
         return cls(compiled, constants)
 

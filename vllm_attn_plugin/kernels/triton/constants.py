@@ -55,11 +55,13 @@ class Constants(_Fields):
     positive_scale: bool
     softcap: bool
     native_tanh: bool
+    launches_early: bool  # see `early_launch.py`
     alibi: bool
     rows: int
     keys: int
     band: int
     steady: bool
+    lags: bool
     masks_all: bool
     half_query: bool  # compute in float16, to which fp8 widens in a fraction of the instructions
     idle_programs: int
@@ -85,6 +87,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     # A decode fills only `group` rows of its tile.
     wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
     merged_rows = min(tile.rows, wanted_rows, max(merged // 2, 1))
+    steady = tile.steady and layer.dtype != torch.float16  # whose weights would overflow at 2**16
     return Constants.of(
         kv_heads=layer.num_kv_heads,
         group=layer.group,
@@ -96,12 +99,14 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
         has_prefix=variant.has_prefix,
         positive_scale=variant.positive_scale,
         softcap=layer.softcap,
-        native_tanh=layer.softcap and layer.dtype != torch.float32 and tuning.has_native_tanh(layer.device),
+        native_tanh=layer.softcap and layer.dtype != torch.float32 and tuning.is_hopper(layer.device),
+        launches_early=tuning.is_hopper(layer.device),
         alibi=layer.alibi,
         rows=tile.rows,
         keys=keys,
         band=math.gcd(layer.num_kv_heads, tile.band),
-        steady=tile.steady and layer.dtype != torch.float16,  # whose weights would overflow at 2**16
+        steady=steady,
+        lags=tile.lags and steady and page % keys == 0,  # with a page for each key, registers are too few
         masks_all=tile.masks_all,
         half_query=layer.kv_dtype.itemsize == 1 and layer.dtype == torch.bfloat16 and not tile.steady,
         idle_programs=tuning.IDLE_PROGRAMS,

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from vllm_attn_plugin.kernels.triton.arithmetic import LOG2_E, NO_SCORE, in_float16, scaled
+from vllm_attn_plugin.kernels.triton.early_launch import await_earlier_launches
 from vllm_attn_plugin.kernels.triton.placement import bounds, locate, share_of_keys
 from vllm_attn_plugin.kernels.triton.rows import live_rows, load_query, store_result, tokens_and_heads
 from vllm_attn_plugin.kernels.triton.splits import contribute
-from vllm_attn_plugin.kernels.triton.tile_loops import masked_tiles, overflowed, whole_tiles
+from vllm_attn_plugin.kernels.triton.tile_loops import lagging_tiles, masked_tiles, overflowed, whole_tiles
 
 # What changes from batch to batch or from layer to layer, and so must not cause a recompilation.
 _PLACEMENT = ["out_rows", "query_starts", "work", "uniform_query_len", "arrivals"]
@@ -32,6 +33,8 @@ def attend_tile(
     `keys` holds key lengths, or for packed keys (`C.page` 0) their starts. `causal`, `window` and `prefix`
     hold for all sequences, or are negative if each has its own. `causals` are bytes, `-causal` apart.
     """
+    if C.launches_early:
+        await_earlier_launches()
     flags = (causal, causals, window, windows, prefix, prefixes)
     batch = (out_rows, query_starts, work, uniform_query_len, keys, flags, spans, span_rows)
     is_fp8: tl.constexpr = key.dtype.element_ty.primitive_bitwidth == 8
@@ -59,8 +62,11 @@ def attend_tile(
     )
     if not C.masks_all:
         _, _, first_whole, whole, _, gap = order
-        first_key = (first_whole + gap) * C.keys
-        state = whole_tiles(state, q, source, scoring, first_key, first_key + whole * C.keys, C)
+        begin, end = (first_whole + gap) * C.keys, (first_whole + gap + whole) * C.keys
+        if not C.lags:
+            state = whole_tiles(state, q, source, scoring, begin, end, C)
+        elif whole > 0:
+            state = lagging_tiles(state, q, source, scoring, begin, end, C)
         # Remembering these through the loops would push the loops' own numbers out of registers.
         place, sequence, key_start, rule = locate(batch, True, C)
         extent, order, used = share_of_keys(place, rule, C)

@@ -11,8 +11,8 @@ from vllm_attn_plugin.kernels.triton.arithmetic import add_values, raise_top, sc
 from vllm_attn_plugin.kernels.triton.loads import load_tile, pages_of
 
 # A steady reference starts this many bits above the best score so far, which is the least that the
-# best of all can be. That puts the lower half of float32's exponents to use.
-HEADROOM_BITS = tl.constexpr(64)
+# best of all can be. That puts float32's lower exponents to use, and leaves 38 bits for small weights.
+HEADROOM_BITS = tl.constexpr(88)
 # Steady sums beyond this have overflowed, or leave too little room to be divided.
 STEADY_LIMIT = tl.constexpr(2.0**120)
 
@@ -84,6 +84,34 @@ def whole_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
     if C.steady:
         total += tl.sum(sums, 1)
     return acc, top, total
+
+
+@triton.jit
+def lagging_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
+    """As a steady `whole_tiles`, over at least one. Each step adds the values of the tile before.
+
+    The tensor cores do that while the step's own weights are computed. It pays where a compute unit
+    holds a single program, as no other can then keep them busy.
+    """
+    acc, top, total = state
+    acc, top, total = raise_top(acc, top, total, top + HEADROOM_BITS, C)
+    key, value, table = source
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
+    sums, weights = tl.full([C.rows, 8], 0, tl.float32), tl.full([C.rows, C.keys], 0, tl.float32)
+    ahead, latest = pages_of(table, begin, end, C), pages_of(table, begin, end, C)
+    for first_key in range(begin, end, C.keys):
+        behind, pages = latest, ahead
+        # `latest` equals `pages`, but Triton loses a value that one loop variable hands to another.
+        latest, ahead = pages_of(table, first_key, end, C), pages_of(table, first_key + C.keys, end, C)
+        k = load_tile(key, pages, first_key, end, None, K, C)
+        v = load_tile(value, behind, tl.maximum(first_key - C.keys, begin), end, None, V, C)
+        scores, to_base_2 = scores_of(q, k, first_key, scoring, C)
+        acc = add_values(acc, weights.to(q[0].dtype), v, C)
+        weights = tl.exp2(scores * to_base_2 - top[:, None])
+        sums += tl.sum(weights.reshape(C.rows, C.keys // 8, 8), 1)
+    v = load_tile(value, latest, end - C.keys, end, None, V, C)
+    return add_values(acc, weights.to(q[0].dtype), v, C), top, total + tl.sum(sums, 1)
 
 
 @triton.jit

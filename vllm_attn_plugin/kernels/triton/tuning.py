@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None  # a cap that lets more programs share a compute unit; NVIDIA only
     steady: bool = False  # see `tile_loops.whole_tiles`
+    lags: bool = False  # see `tile_loops.lagging_tiles`. It needs `steady`
     band: int = 64  # the most KV heads that neighbouring programs work on
     masks_all: bool = False  # one loop for every tile of keys, which starts sooner than two
     descriptors: bool = False  # fetch keys through a tensor descriptor for each page, where strides allow
@@ -54,8 +55,8 @@ TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
         128: Tiles(_tall(64, 64, 4, 3, registers=128), _flat(16, 64, 4, 3)),
         256: Tiles(_tall(128, 32, 8, 3, registers=128), _flat(16, 32, 2, 3, programs=4)),
-        384: Tiles(_tall(128, 64, 8, 3), _flat(16, 32, 4, 3)),
-        512: Tiles(_tall(128, 64, 8, 2), _flat(16, 32, 4, 3)),
+        384: Tiles(_tall(128, 64, 8, 3)._replace(lags=True), _flat(16, 32, 4, 3)),
+        512: Tiles(_tall(128, 64, 8, 2)._replace(lags=True, band=2), _flat(16, 32, 4, 3)),
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
@@ -70,8 +71,13 @@ TILES: dict[str, dict[int, Tiles]] = {
     "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), _flat(16, 128, 1, 1))},
 }
 # float16 cannot be steady, and finding maxima suits wider tiles.
-TILES["hopper, float16"] = TILES["hopper"] | {
-    256: TILES["hopper"][256]._replace(tall=Tile(128, 64, 8, 2, registers=128, band=4))
+HOPPER_FLOAT16_TALL = {256: Tile(128, 64, 8, 2, registers=128, band=4)}
+# Each program widens an fp8 cache for itself, so taller tiles do less of that.
+HOPPER_FP8_TALL = {
+    128: _tall(128, 64, 4, 3),
+    256: _tall(256, 64, 16, 3),
+    384: _tall(128, 64, 8, 3),
+    512: _tall(128, 64, 8, 2),
 }
 
 MAX_SPLITS = 64
@@ -94,29 +100,32 @@ def card_of(device: torch.device) -> Card:
         card = torch.xpu.get_device_properties(device)
         return Card("intel" if intel_tiles.suits(card) else "unmeasured", card.gpu_subslice_count)
     properties = torch.cuda.get_device_properties(device)
-    is_hopper = not torch.version.hip and properties.major == 9
-    return Card("hopper" if is_hopper else "unmeasured", properties.multi_processor_count)
+    family = "hopper" if properties.major == 9 and not torch.version.hip else "unmeasured"
+    return Card(family, properties.multi_processor_count)
 
 
-def has_native_tanh(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     return card_of(device).family == "hopper"
 
 
 @cache
 def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
-    if family == "hopper":  # whose tensor cores float32 does not use
-        family = {torch.float32: "unmeasured", torch.float16: "hopper, float16"}.get(layer.dtype, family)
-    elif family == "intel" and layer.dtype == torch.float32:  # nor DPAS
+    if family in ("hopper", "intel") and layer.dtype == torch.float32:  # which their matrix units do not take
         family = "unmeasured"
     row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
-    tiles = next(tiles for most, tiles in TILES[family].items() if row_bytes <= most)
-    return _hopper_decoding(tiles, layer, row_bytes) if family.startswith("hopper") else tiles
+    size = next(most for most in TILES[family] if row_bytes <= most)
+    return _hopper_tiles(layer, size) if family == "hopper" else TILES[family][size]
 
 
-def _hopper_decoding(tiles: Tiles, layer: LayerShape, row_bytes: int) -> Tiles:
-    if layer.group > 32 and row_bytes <= 512:  # one token's heads fill the tensor cores' tallest product
-        return tiles._replace(flat=_flat(64, 32, 4, 4, programs=1))
-    if layer.kv_dtype.itemsize == 1 and row_bytes <= 256:  # a lone warp widens keys with no barriers
-        return tiles._replace(flat=_flat(16, 32, 1, 3, programs=8))
-    return tiles
+def _hopper_tiles(layer: LayerShape, size: int) -> Tiles:
+    (tall, flat), is_fp8 = TILES["hopper"][size], layer.kv_dtype.itemsize == 1
+    if layer.dtype == torch.float16:
+        tall = HOPPER_FLOAT16_TALL.get(size, tall)
+    elif is_fp8:
+        tall = HOPPER_FP8_TALL.get(size, tall)
+    if layer.group > 32 and size <= 512:  # one token's heads fill the tensor cores' tallest product
+        flat = _flat(64, 32, 4, 4, programs=1)
+    elif is_fp8 and size <= 256:  # a lone warp widens keys with no barriers
+        flat = _flat(16, 32, 1, 3, programs=8)
+    return Tiles(tall, flat)
