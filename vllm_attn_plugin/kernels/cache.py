@@ -69,7 +69,21 @@ class CacheReader:
         steps = [stride // unit for stride in cache.stride()[:3]]
         count = 1 + sum((size - 1) * step for size, step in zip(cache.shape, steps, strict=False))
         head_rows = torch.arange(heads, device=cache.device)[:, None] * steps[2]
-        return (self._blocks * steps[0] + self._offsets * steps[1]).unsqueeze(-2) + head_rows, count, unit
+        return self._key_rows(*steps[:2]).unsqueeze(-2) + head_rows, count, unit
+
+    def _key_rows(self, block_step: int, key_step: int) -> torch.Tensor:
+        return self._blocks * block_step + self._offsets * key_step
+
+
+class RangeReader(CacheReader):
+    """The slice `keys` of `blocks`, end to end. `offsets` are all of a block's, in order."""
+
+    def __init__(self, blocks: torch.Tensor, offsets: torch.Tensor, keys: slice) -> None:
+        super().__init__(blocks, offsets)
+        self._keys = keys
+
+    def _key_rows(self, block_step: int, key_step: int) -> torch.Tensor:
+        return (self._blocks.long()[:, None] * block_step + self._offsets * key_step).flatten()[self._keys]
 
 
 def _indexable(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.shape import Scoring
+from vllm_attn_plugin.kernels.torch.decodes import Decode
 from vllm_attn_plugin.kernels.torch.prompts import Prompt
 from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack
 
@@ -15,7 +16,7 @@ from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack
 @dataclass(frozen=True)
 class Tiles(Lowering):
     stacks: list[Stack]
-    prompts: list[Prompt]  # sequences that need no tiles
+    untiled: list[Prompt | Decode]  # sequences that need no tiles
     has_blind_rows: bool  # rows that see no key are in no tile
 
     def run(self, operands: Operands) -> None:
@@ -24,8 +25,8 @@ class Tiles(Lowering):
             out.zero_()
         if key.dim() == 3:  # packed keys are pages of one key
             key, value = key[:, None], value[:, None]
-        for prompt in self.prompts:
-            prompt.attend(operands._replace(key=key, value=value))
+        for sequence in self.untiled:
+            sequence.attend(operands._replace(key=key, value=value))
         fits_sdpa = scoring.softcap is None and scoring.sinks is None and scoring.alibi_slopes is None
         for stack in self.stacks:
             keys, rows = stack.keys(), stack.rows.flatten()

@@ -8,6 +8,7 @@ import torch
 
 from vllm_attn_plugin.kernels.cache import CacheReader
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.torch.decodes import Decode, are_long_decodes, to_decodes
 from vllm_attn_plugin.kernels.torch.prompts import Prompt, are_long_prompts
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import Bools, HostBatch, Ints, ranges
@@ -95,11 +96,12 @@ class Stack:
 
 def to_tiles(
     batch: HostBatch, layer: LayerShape, block_table: torch.Tensor | None
-) -> tuple[list[Stack], list[Prompt], bool]:
+) -> tuple[list[Stack], list[Prompt | Decode], bool]:
     """The stacks, the sequences that need no tiles, and whether any row sees no key."""
     seen, untiled = to_intervals(batch), are_long_prompts(batch, layer)
     sighted = (seen.hi > 0) | (seen.prefix_end > 0)
-    first, row_counts = _cut_rows(batch, seen, sighted & ~untiled[seen.sequence], layer)
+    decoding = are_long_decodes(batch, seen, layer)
+    first, row_counts = _cut_rows(batch, seen, sighted & ~untiled[seen.sequence] & ~decoding, layer)
     last = first + row_counts - 1
     prefix_end = seen.prefix_end[last]
     skipped = np.maximum(seen.lo[first] - prefix_end, 0)
@@ -115,7 +117,7 @@ def to_tiles(
         if budget >= 0:
             stack.keep_keys()
     prompts = [Prompt(batch, sequence, layer, block_table) for sequence in np.flatnonzero(untiled)]
-    return stacks, prompts, not sighted.all()
+    return stacks, [*prompts, *to_decodes(decoding, batch, seen, layer, block_table)], not sighted.all()
 
 
 def _cut_rows(batch: HostBatch, seen: Intervals, wanted: Bools, layer: LayerShape) -> tuple[Ints, Ints]:

@@ -1,0 +1,59 @@
+"""Long decodes on the CPU. Each is worth a call of its own, so it needs no padding and no mask."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from vllm_attn_plugin.kernels.cache import CacheReader, RangeReader
+from vllm_attn_plugin.kernels.lowering import Operands
+from vllm_attn_plugin.kernels.piecewise import with_positive_scale
+from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.visibility.batch import Bools, HostBatch
+from vllm_attn_plugin.visibility.features import Feature
+from vllm_attn_plugin.visibility.intervals import Intervals
+
+# The fewest multiply-adds in a row's scores. Smaller rows gain by sharing a call.
+MIN_SIZE = 2**20
+
+
+class Decode(NamedTuple):
+    row: int
+    read: CacheReader
+
+    def __repr__(self) -> str:
+        return f"Decode(row={self.row})"
+
+    def attend(self, operands: Operands) -> None:
+        """Keys and values are pages. The queries of a KV head become its rows."""
+        query, key, value, out, scoring = operands
+        q = query[self.row].reshape(1, key.shape[2], -1, query.shape[2])
+        q, scale = with_positive_scale(q, scoring.scale * scoring.k_scale)
+        k, v = (self.read(cache).to(q.dtype)[None] for cache in (key, value))
+        result = scaled_dot_product_attention(q, k, v, scale=scale).flatten(0, 2)
+        out[self.row] = result if scoring.v_scale == 1 else result * scoring.v_scale
+
+
+def are_long_decodes(batch: HostBatch, seen: Intervals, layer: LayerShape) -> Bools:
+    """For each row."""
+    if layer.device.type != "cpu" or layer.features - {Feature.FP8, Feature.VALUE_SIZE}:
+        return np.zeros(batch.num_rows, np.bool_)
+    is_long = (seen.hi - seen.lo) * (layer.num_heads * layer.head_size) >= MIN_SIZE
+    has_one_range = (seen.prefix_end == 0) | (seen.lo == 0)
+    return is_long & has_one_range & (batch.query_lens == 1)[seen.sequence]
+
+
+def to_decodes(
+    rows: Bools, batch: HostBatch, seen: Intervals, layer: LayerShape, block_table: torch.Tensor | None
+) -> list[Decode]:
+    size = layer.block_size or 1
+    decodes, offsets = [], torch.arange(size, device=layer.device)
+    bounds = np.stack([np.arange(len(rows)), seen.sequence, seen.lo, seen.hi], 1)
+    for row, sequence, lo, hi in bounds[rows].tolist():
+        if block_table is None:
+            pages = torch.arange(lo, hi, device=layer.device) + int(batch.key_starts[sequence])
+        else:
+            pages = block_table[sequence, lo // size : -(-hi // size)]
+        decodes.append(Decode(row, RangeReader(pages, offsets, slice(lo % size, lo % size + hi - lo))))
+    return decodes
