@@ -6,6 +6,7 @@ share the memory. So a reading holds for any tensor with the same values, and ea
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -39,7 +40,7 @@ class Step:
         key = (question, *kinds)
         if known := self.readings.get(key):
             comparisons = list(map(Comparison, values, known.copies))
-            # With attention queued behind the comparisons, the device has work while the host waits for them.
+            # With attention queued beside the comparisons, the device has work while the host waits for them.
             ahead = known.steady and not all(each.is_done() for each in comparisons)
             result = attend(known.answer) if ahead else None
             if all(each.is_equal() for each in comparisons):
@@ -51,15 +52,18 @@ class Step:
 
 
 class Comparison:
-    """Runs on the tensors' device. Asking for its result does not wait for work that was queued later."""
+    """Runs on the tensors' device, beside whatever is queued next. Its result does not wait for that."""
 
     def __init__(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
         # Devices compare one element at a time, so wide elements are several times faster.
         if tensor.is_contiguous() and tensor.nbytes % 8 == tensor.storage_offset() % 8 == 0:
             tensor, copy = (each.view(-1).view(torch.int64) for each in (tensor, copy))
-        self._differs = (tensor != copy).any().to("cpu", non_blocking=True)
-        self._done = torch.get_device_module(tensor.device.type).Event()
-        self._done.record()
+        module, stream = torch.get_device_module(tensor.device.type), _side_stream(tensor.device)
+        stream.wait_stream(module.current_stream())
+        with module.stream(stream):
+            self._differs = (tensor != copy).any().to("cpu", non_blocking=True)
+            self._done = module.Event()
+            self._done.record()
 
     def is_done(self) -> bool:
         return self._done.query()
@@ -67,3 +71,9 @@ class Comparison:
     def is_equal(self) -> bool:
         self._done.synchronize()
         return not self._differs
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Urgent, or attention would hold the whole device, and the host would wake only when that was done."""
+    return torch.get_device_module(device.type).Stream(priority=-1)
