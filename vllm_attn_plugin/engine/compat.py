@@ -102,10 +102,14 @@ def takes_prompt_spans(config: Any) -> bool:
 
 
 def flags_encoder_layers_causal() -> bool:
-    """Whether a hybrid model's encoder layer can be a plain `Attention`, whose steps are flagged causal."""
+    """Whether a hybrid model's encoder layer can be a plain `Attention`, whose steps are flagged causal.
+
+    0.23 has no such layers: the audit makes them `EncoderOnlyAttention`, which sets the flag itself.
+    """
     from vllm.model_executor.layers.attention import Attention
 
-    return "ENCODER_ONLY" in inspect.unwrap(Attention.get_kv_cache_spec).__code__.co_names
+    cache_spec = getattr(Attention, "get_kv_cache_spec", None)
+    return cache_spec is None or "ENCODER_ONLY" in inspect.unwrap(cache_spec).__code__.co_names
 
 
 def takes_scale_as_it_runs() -> bool:

@@ -18,7 +18,7 @@ def why_not(config: VllmConfig, kernel: str, spec: LayerSpec) -> str | None:
     """Why this layer keeps the model out of full graphs when `kernel` takes it, or None."""
     if kernel != KERNEL.name:
         return f"the {kernel} kernel cannot be captured on Ascend"
-    if not release.has_file("compilation/updatable_graph.py"):
+    if not release.updates_any_backend():
         return "this release of vllm-ascend gives new lengths only to its own backend's captured calls"
     if not spec.cached or spec.mask.direction is not Direction.CAUSAL or spec.mask.chunk:
         return "only causal decoding is captured"

@@ -26,6 +26,17 @@ def has_file(path: str, when_absent: bool = True) -> bool:
     return resources.files("vllm_ascend").joinpath(path).is_file()
 
 
+def file_has(path: str, text: str) -> bool:
+    if not has_file(path, when_absent=False):
+        return False
+    return text.encode() in resources.files("vllm_ascend").joinpath(path).read_bytes()
+
+
+def updates_any_backend() -> bool:
+    """Whether a replay gives new lengths to all captured calls. 0.29 and 0.30 ask whose backend it is."""
+    return has_file("compilation/updatable_graph.py") and not file_has("utils.py", "use_updatable_graph")
+
+
 def is_310p() -> bool:
     """Each build of vllm-ascend is for one chip, so this needs no device."""
     if not has_file("_build_info.py", when_absent=False):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
+from vllm_attn_plugin.engine.reference import has_dense_layers
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend import release, step_fields
@@ -14,7 +15,8 @@ from vllm_attn_plugin.platforms.ascend.span_steps import Ranges, prefills_span
 
 
 def _has_only_spans(runner: Any) -> bool:
-    return step_fields.needed_by(runner.model_config) == [step_fields.SPANS]
+    model = runner.model_config
+    return step_fields.needed_by(model) == [step_fields.SPANS] and has_dense_layers(model)
 
 
 def _ranges(runner: Any, num_reqs: int) -> Ranges:
@@ -81,7 +83,7 @@ PATCH = Patch(
     "ascend_v1_spans",
     purpose="Image spans reach the builders under vllm-ascend's V1 runner, and never a full graph",
     reason="It lists them only after the builders have run, and counts audio among them",
-    scope="Models with image spans, on releases that have that runner (vllm-ascend 0.23)",
+    scope="Models with image spans, on releases that have that runner (vllm-ascend 0.23 to 0.30)",
     exit="With support for those releases",
     # The package stands first, because a release without that runner has lost nothing.
     edits={"vllm_ascend": lambda package: None, "vllm_ascend.worker.model_runner_v1": _edit},

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from importlib import resources
 from types import ModuleType
 from typing import Any
 
@@ -47,7 +46,7 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         options.append(f"prefill_context_parallel_size={size}")
     for option in options:
         yield f"With {option}, an image's tokens would not see one another. Leave that out, or {_TEXT_ONLY}."
-    if not is_950() and _top_k_kernel_drops_spans():
+    if not is_950() and release.file_has(_TOP_K_KERNEL, "(void)oriSparseIndices;"):
         problem = (
             "In DeepSeek V4's layers that compress by 4, an image's tokens do not see one another, because "
             "vllm-ascend's kernel for this chip discards their spans. The other layers are mended. "
@@ -57,12 +56,6 @@ def _problems(config: VllmConfig) -> Iterator[str]:
             yield problem
         else:
             warn_once(f"vllm-attn-plugin: {problem}")
-
-
-def _top_k_kernel_drops_spans() -> bool:
-    if not release.has_file(_TOP_K_KERNEL):
-        return False
-    return b"(void)oriSparseIndices;" in resources.files("vllm_ascend").joinpath(_TOP_K_KERNEL).read_bytes()
 
 
 def _make_state(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +75,9 @@ def _build(
     **kwargs: Any,
 ) -> Any:
     common = common_attn_metadata
-    if _has_images(builder.model_config) and common.mm_req_doc_ranges is None:
+    # The V1 runner, in the releases that have both it and this model, passes the spans itself.
+    is_v2 = getattr(builder.vllm_config, "use_v2_model_runner", True)
+    if is_v2 and _has_images(builder.model_config) and common.mm_req_doc_ranges is None:
         step_fields.require(builder.model_config)
         # A drafter's steps have none. Without any, the builder keeps its plain window, which is faster.
         if spans := _in_this_step(step_fields.current_fields.get({}).get(step_fields.SPANS.field), common):
