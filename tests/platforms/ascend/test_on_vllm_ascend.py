@@ -18,26 +18,23 @@ SHARED = (
     "test_images.py::test_gemma3_with_two_images_and_a_cache_hit_inside_one",
     "test_whisper.py",
 )
-# Each is a process of its own, so that two can run at once.
-UNDER_AUTO = {
-    "models": ["check_commands.py", "check_models.py"],
-    "speculation": ["check_speculation.py"],
-}
-ON_EVERY_RELEASE = ["check_choice.py", "check_probes.py"]
+WHOLE_MODELS = ["check_commands.py", "check_models.py", "check_speculation.py"]
+ON_EVERY_RELEASE = ["check_choice.py", "check_probe.py", "check_releases.py"]
 
 
 def files_of(part):
-    if part in UNDER_AUTO:
-        return [ON_RUNNER / name for name in UNDER_AUTO[part]]
+    """Each part is a process of its own, so that the two can run at once."""
+    if part == "whole models":
+        return [ON_RUNNER / name for name in WHOLE_MODELS]
     if metadata.version("vllm").startswith("0.23."):  # the rest is written for the V2 runner
         names = ON_EVERY_RELEASE
     else:
-        names = sorted({path.name for path in ON_RUNNER.glob("check_*.py")}.difference(*UNDER_AUTO.values()))
+        names = sorted({path.name for path in ON_RUNNER.glob("check_*.py")}.difference(WHOLE_MODELS))
     return [*(ON_RUNNER / name for name in names), *(f"{ENGINE}/{test}" for test in SHARED)]
 
 
 @pytest.mark.only_on("ascend")
-@pytest.mark.parametrize("part", ["choice and our kernel", *UNDER_AUTO])
+@pytest.mark.parametrize("part", ["whole models", "choice and our kernel"])
 def test_on_its_real_runner(part, tmp_path):
     from huggingface_hub.constants import HF_HOME
 

@@ -18,6 +18,7 @@ from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel
 from vllm_ascend.platform import NPUPlatform
 
 from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER, WORKER
+from tests.platforms.ascend.on_runner.models import Silent
 from tests.support import checkpoints
 from tests.support.checkpoints import checkpoint
 from tests.support.forecasts import DOMYN, ZAYA, assert_start_up_follows_forecasts
@@ -130,7 +131,8 @@ def test_explain_foretells_start_up(configure):
 
 @newer_vllm
 @pytest.mark.parametrize("model", [ZAYA, DOMYN], ids=["hybrid_sliding", "window_sizes"])
-def test_a_window_is_corrected_however_the_checkpoint_states_it(configure, model, tmp_path):
+def test_a_window_is_corrected_however_the_checkpoint_states_it(configure, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.model_executor.models.zaya.ZayaSparseMoeBlock", Silent)
     config = configure(model, dtype="bfloat16")
     layers = build_layers(config, tmp_path)
     assert [each.treatment.corrections for each in layers] == [(), (CAUSAL_WINDOW,)] * 2

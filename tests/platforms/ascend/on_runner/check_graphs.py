@@ -1,5 +1,7 @@
 """Whole models on the ascend kernel, in full graphs on vllm-ascend's runner. Three requests pad to four."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch_npu
 import transformers
@@ -11,6 +13,7 @@ from tests.support import checkpoints, tiny_models
 from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
 from tests.support.layers import allow_float16, configure, plugin  # noqa: F401
 from vllm_attn_plugin.kernels.ascend import availability
+from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 # ruff: noqa: F811
@@ -102,6 +105,18 @@ def test_the_graph_mode_gives_way_only_as_far_as_it_must(
     assert config.compilation_config.cudagraph_mode == CUDAGraphMode[settled]
     changes = [message for message in caplog.messages if "changing cudagraph_mode" in message]
     assert [reason in change for change in changes] == [True] * bool(reason)
+
+
+def test_a_release_that_updates_only_its_own_backends_calls_gets_no_full_graphs(
+    configure, monkeypatch, tmp_path
+):
+    (tmp_path / "package/compilation").mkdir(parents=True)
+    (tmp_path / "package/compilation/updatable_graph.py").touch()
+    (tmp_path / "package/utils.py").write_text("def use_updatable_graph(attn_backend): ...")
+    monkeypatch.setattr(release, "resources", SimpleNamespace(files=lambda package: tmp_path / "package"))
+    assert (
+        configure(checkpoints.MISTRAL, "ascend").compilation_config.cudagraph_mode == CUDAGraphMode.PIECEWISE
+    )
 
 
 def test_a_soft_cap_without_flash_attn_npu_is_kept_out_of_graphs(configure, monkeypatch, caplog):

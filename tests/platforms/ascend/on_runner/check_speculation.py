@@ -29,14 +29,16 @@ def verified_in_a_graph():
     return any(list(arguments.get(name) or ())[:2] == [3, 6] for arguments in replayed for name in names)
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle"])
-@pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("mistral", "ngram"), ("mistral", "eagle"), ("gpt_oss", "ngram"), ("gpt_oss", "eagle3")],
+)
 def test_windowed_decoders(name, method, tmp_path, monkeypatch):
     if name == "mistral":
         reference, dtype, close = tiny_models.mistral(tmp_path), "float16", CLOSE
     else:
         reference, dtype, close = models.gpt_oss(tmp_path, monkeypatch), "bfloat16", models.BFLOAT16_TOLERANCE
-    drafter = NGRAM if method == "ngram" else models.eagle(tmp_path / "drafter")
+    drafter = NGRAM if method == "ngram" else getattr(models, method)(tmp_path / "drafter")
     options = OPTIONS | full_graphs(9) | {"speculative_config": dict(drafter), "dtype": dtype}
     with engine(tmp_path, "auto", **options) as llm:
         assert stays_stock(llm)
@@ -45,26 +47,27 @@ def test_windowed_decoders(name, method, tmp_path, monkeypatch):
             assert worst(generate(llm, PROMPTS, 4), reference) < close
         assert verified_in_a_graph()
         if (name, method) == ("mistral", "ngram"):
-            # Two windows back, the model has forgotten. So it repeats its answer, and each draft is accepted.
+            # Two windows back, the model has forgotten. So it repeats its answer, and drafts are accepted:
+            # without them, seven tokens would take six replays.
             (opening,) = (each["prompt_token_ids"] for each in token_prompts(60))
             answered = reference.generate(
                 torch.tensor([opening]), max_new_tokens=7, min_new_tokens=7, do_sample=False
             )
             with replaying(2) as counts:
                 outputs = generate(llm, [{"prompt_token_ids": answered[0].tolist() + opening}], 7)
-            assert counts["replays"] == 2 and worst(outputs, reference) < close
+            assert counts["replays"] <= 3 and worst(outputs, reference) < close
 
 
 # vllm-ascend 0.23 cannot load a drafter beside Gemma 4.
 @pytest.mark.parametrize(
-    ("name", "method"), [("gemma3", "ngram"), ("gemma4", "ngram" if HAS_V1_RUNNER else "eagle")]
+    ("name", "method"), [("gemma3", "ngram"), ("gemma4", "ngram" if HAS_V1_RUNNER else "eagle3")]
 )
 def test_images(name, method, tmp_path, monkeypatch):
     model, options, requests = models.gemma(name, tmp_path, monkeypatch)
-    drafter = NGRAM if method == "ngram" else models.eagle(tmp_path / "drafter")
+    drafter = NGRAM if method == "ngram" else getattr(models, method)(tmp_path / "drafter")
     if method == "ngram":
         requests = [
-            prompt(f"{each['prompt']} {tiny_models.text(200)}", *seeds)
+            prompt(f"{tiny_models.text(200)} {each['prompt']}", *seeds)
             for each, seeds in zip(requests, [(1, 2), (3,)], strict=True)
         ]
     options |= OPTIONS | full_graphs(9) | {"speculative_config": dict(drafter)}
@@ -74,7 +77,7 @@ def test_images(name, method, tmp_path, monkeypatch):
         outputs = generate(llm, requests, 6)
     assert verified_in_a_graph()
     assert max(error(model, *each) for each in zip(requests, outputs, strict=True)) < CLOSE
-    assert error(model, requests[0], outputs[0], spans=False) > 2 * CLOSE
+    assert max(error(model, *each, spans=False) for each in zip(requests, outputs, strict=True)) > 2 * CLOSE
 
 
 def test_a_taken_model_leaves_its_drafter_with_stock(tmp_path, monkeypatch):

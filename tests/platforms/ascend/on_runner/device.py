@@ -5,6 +5,7 @@ the stand-in, and Triton kernels to the interpreter. The platform, patches, runn
 states are the wheel's own.
 """
 
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -74,6 +75,11 @@ when_imported(
     "vllm_ascend.ops.triton.triton_utils",
     lambda module: vars(module).update(_NUM_AICORE=1, _NUM_VECTORCORE=1, _UB_SIZE_BYTES=2**17),
 )
+# It would set the level of every logger anew for each configuration, in quadratic time.
+when_imported(
+    "vllm_ascend.logger",
+    lambda module: setattr(module, "apply_ascend_log_level", lambda *args, **kwargs: None),
+)
 when_imported("vllm.triton_utils.importing", lambda module: setattr(module, "HAS_TRITON", True))
 
 from vllm.platforms import current_platform  # noqa: E402
@@ -92,6 +98,15 @@ def eager_engine_on_its_runner(monkeypatch):
     monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=WORKER))
     with _Unpinned():
         yield
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections(monkeypatch):
+    """An engine collects garbage a dozen times. Walking all of vLLM's modules would double a test's time."""
+    gc.collect()
+    gc.freeze()
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda: None)
 
 
 def pytest_itemcollected(item):

@@ -29,6 +29,7 @@ def gpt_oss(folder, monkeypatch):
     kept = {name: tensor.bfloat16() for name, tensor in load_file(path).items() if ".mlp." not in name}
     save_file(kept, path, metadata={"format": "pt"})
     monkeypatch.setattr("vllm.model_executor.models.gpt_oss.MLPBlock", Silent)
+    monkeypatch.setattr("vllm.model_executor.models.gpt_oss.TransformerBlock.mlp_cls", Silent, raising=False)
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()
     return reference
@@ -142,3 +143,20 @@ def eagle(folder):
     weights["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2}
+
+
+def eagle3(folder):
+    """As `eagle`, but its layer reads an embedding beside three of the target's states, and it has a head."""
+    shape = tiny_models.DECODER_SHAPE | {"num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**shape, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    model, width = tiny_models.save(transformers.LlamaForCausalLM, config, folder), config.hidden_size
+    weights = {
+        f"midlayer.{name}": each.repeat(1, 2)
+        if name.split(".")[1] in ("q_proj", "k_proj", "v_proj")
+        else each
+        for name, each in model.model.layers[0].state_dict().items()
+    }
+    weights |= {name: torch.ones(width) for name in ("midlayer.hidden_norm.weight", "norm.weight")}
+    weights |= {"fc.weight": 0.1 * torch.randn(width, 3 * width), "lm_head.weight": model.lm_head.weight.data}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 2}

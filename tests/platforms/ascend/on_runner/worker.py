@@ -2,6 +2,9 @@
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # vLLM's own stubs for streams and events
+from torch_npu.graphs import as_one_launch, on_the_host
+from triton.runtime.interpreter import InterpretedFunction
+from vllm.v1.worker.gpu.spec_decode import speculator
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_ascend.ascend_config import init_ascend_config
@@ -27,6 +30,10 @@ def _resample_greedily(sampled, num_sampled, target_logits, _, __, ___, logit_st
 
 
 rejection_sampler_utils.resample = _resample_greedily
+InterpretedFunction.run = as_one_launch(InterpretedFunction.run)
+# A drafter builds the metadata of its later steps inside its capture.
+_drafter = speculator.DraftModelSpeculator
+_drafter._build_uniform_attn_metadata = on_the_host()(_drafter._build_uniform_attn_metadata)
 
 
 class Worker(CpuWorker):

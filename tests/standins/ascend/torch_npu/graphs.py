@@ -8,7 +8,9 @@ waits for it at an external event.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +101,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator._schema.name, kwargs or {}
+        if _device.is_host_work:
+            return operator(*args, **kwargs)
         require(name not in NOT_CAPTURABLE, f"{name} {NOT_CAPTURABLE.get(name)}, so it cannot be captured")
         if operator.namespace.startswith("vllm"):  # written in Python: a graph holds only what it launches
             with self:
@@ -118,6 +122,7 @@ class _Device:
     """What is going on: a capture, an update, or a replay that waits for an event."""
 
     capture = update = stalled = None
+    is_host_work = False
 
     def resume(self):
         replay, self.stalled = self.stalled, None
@@ -126,6 +131,32 @@ class _Device:
 
 
 _device = _Device()
+
+
+@contextmanager
+def on_the_host():
+    """A capture leaves out work on the host's own tensors, which here look like the device's."""
+    before, _device.is_host_work = _device.is_host_work, True
+    try:
+        yield
+    finally:
+        _device.is_host_work = before
+
+
+class _Interpreted(NamedTuple):
+    run: Callable[[], None]
+
+
+def as_one_launch(run):
+    """For a Triton kernel, which the interpreter runs outside torch's operators. A replay runs it again."""
+
+    def launch(*args, **kwargs):
+        if _device.capture is not None and not _device.is_host_work:
+            _device.capture._nodes.append(_Interpreted(partial(run, *args, **kwargs)))
+        with on_the_host():
+            return run(*args, **kwargs)
+
+    return launch
 
 
 class NPUGraph:
