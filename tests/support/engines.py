@@ -33,6 +33,7 @@ def engine(model, kernel="torch", *, strict=True, **options):
         patch.setenv(settings.BACKEND_VARIABLE, kernel)
         patch.setenv(settings.STRICT_VARIABLE, str(int(strict)))
         _inspect_models_in_process(patch)
+        _collect_only_new_garbage(patch)
         llm = LLM(str(model), **(defaults | options))
         try:
             yield llm
@@ -55,6 +56,14 @@ def engine_config(model, **options):
 def _inspect_models_in_process(patch):
     """vLLM starts a process to import each new architecture, which takes longer than most tests."""
     patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+
+
+def _collect_only_new_garbage(patch):
+    """An engine collects a dozen times. Walking all of vLLM's modules would double a test's time."""
+    gc.collect()
+    gc.freeze()
+    for name in ("freeze", "unfreeze"):
+        patch.setattr(gc, name, lambda: None)
 
 
 def generate(llm, prompts, max_tokens=8):
