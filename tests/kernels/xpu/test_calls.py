@@ -188,9 +188,10 @@ def test_a_build_with_fewer_kernels_is_an_error_that_the_self_check_mends(monkey
     monkeypatch.setattr("xpu_standin.compiled.has_decode", lambda *configuration: False)
     with pytest.raises(RuntimeError, match="lacks an attention kernel"):
         run(STEP)
+    monkeypatch.setattr(get_kernel("xpu"), "fallback", "torch")  # checking Triton's interpreter is slow
     layer = Case("test", STEP, heads=1, kv_heads=1).layer(HALF, CPU)
     route = SelfCheck().route(get_kernel("xpu"), LayerSpec.of(layer, MaskRule()), CPU, strict=False)
-    assert route.kernel.name == "triton"
+    assert route.kernel.name == "torch"
     assert "lacks an attention kernel" in caplog.text
 
 
