@@ -53,6 +53,7 @@ LOOPING = models.QWEN2 | {"head_dim": 192, "num_attention_heads": 32}  # no deco
 TURBOQUANT = {"kv_cache_dtype": "turboquant_k8v4"}
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 GRAPHS = {"enforce_eager": False}
+FULL = {"compilation_config": {"cudagraph_mode": "FULL"}}
 
 
 def treatments(config):
@@ -175,17 +176,23 @@ def test_gemma4_with_full_layers_of_16_over_1_heads_of_512_is_served_strictly(co
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "options", "feature"),
-    [
-        (models.GEMMA3, NGRAM | GRAPHS, "full graphs under speculation"),
-        (models.GEMMA3, {"compilation_config": {"cudagraph_mode": "FULL"}} | GRAPHS, "mixed batches"),
-    ],
+    ("options", "v2_runner", "feature"),
+    [(NGRAM, False, "full graphs under speculation"), (NGRAM, True, None), (FULL, True, "mixed batches")],
 )
-def test_speed_alone_never_costs_a_feature(configure, monkeypatch, checkpoint, options, feature):
+def test_speed_alone_never_costs_a_feature(configure, monkeypatch, options, v2_runner, feature):
     needs_newest_wheel()
     monkeypatch.setenv("VLLM_XPU_ENABLE_XPU_GRAPH", "1")
-    for treatment in treatments(configure(checkpoint, **options)):
-        assert treatment.kernel is None and feature in treatment.reason
+    config = configure(models.GEMMA3, **options, **GRAPHS)
+    monkeypatch.setattr(type(config), "use_v2_model_runner", v2_runner, raising=False)
+    for each in treatments(config):
+        assert (each.kernel is None and feature in each.reason) if feature else each.kernel == "xpu"
+
+
+@pytest.mark.parametrize(("asked", "lost"), [("triton", ()), ("xpu", ("full graphs of mixed batches",))])
+def test_a_named_kernel_is_said_to_cost_only_what_it_lacks(configure, monkeypatch, asked, lost):
+    monkeypatch.setenv("VLLM_XPU_ENABLE_XPU_GRAPH", "1")
+    config = configure(models.QWEN2, dtype="float32", **FULL, **GRAPHS)
+    assert current_policy().lost_with(config, asked) == lost
 
 
 def test_context_parallelism_is_kept_where_stock_is_right_and_named_where_it_is_not(configure):

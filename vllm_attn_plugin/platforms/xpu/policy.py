@@ -42,18 +42,17 @@ class XpuPolicy(Policy):
         faults = tuple(f"{its} {fault}" for fault in backend.faults_on(_shape(spec), spec.features))
         if not _can_read(cache := stock.cache_format(config, spec)):
             return Treatment(None, f"only vLLM's backends read a {cache} cache", faults)
-        lost = _lost(config, spec, backend)
-        if faults:
-            return Treatment(*_best_kernel(spec, faults[0]), faults, lost=lost)
-        if (slowness := _slowness(config, spec, backend)) is None:
+        if not faults and (slowness := _slowness(config, spec, backend)) is None:
             return Treatment(None, f"{its} serves it as well as the plugin could")
-        if lost:
+        kernel, reason = _best_kernel(spec, faults[0] if faults else f"{its} {slowness}")
+        lost = _lost(config, backend, kernel)
+        if lost and not faults:
             return Treatment(None, f"{its} is right, and the plugin's kernels lack {' and '.join(lost)}")
-        return Treatment(*_best_kernel(spec, f"{its} {slowness}"))
+        return Treatment(kernel, reason, faults, lost=lost)
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         specs = [kind.spec for kind in layer_kinds(config)]
-        lost = (each for spec in specs for each in _lost(config, spec, _stock_backend(config, spec)))
+        lost = (each for spec in specs for each in _lost(config, _stock_backend(config, spec), kernel))
         return tuple(dict.fromkeys(lost))
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
@@ -143,24 +142,28 @@ def _xpu_refusal(spec: LayerSpec) -> str | None:
     return unavailable or _XPU.refusal(_shape(spec), spec.features)
 
 
-def _best_kernel(spec: LayerSpec, reason: str) -> Choice:
+def _best_kernel(spec: LayerSpec, reason: str) -> tuple[str, str]:
     if (cause := _xpu_refusal(spec)) is None:
-        return Choice(_XPU.name, reason)
+        return _XPU.name, reason
     fallback = next(fallbacks(_XPU, _DEVICE)).name if torch.xpu.is_available() else _XPU.fallback
-    return Choice(fallback, f"{reason}, and the xpu kernel cannot help: {cause}")
+    return fallback, f"{reason}, and the xpu kernel cannot help: {cause}"
 
 
-def _lost(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) -> tuple[str, ...]:
-    """What this deployment asks for, `backend` has, and our kernels lack."""
+def _lost(config: VllmConfig, backend: stock.StockBackend, kernel: str) -> tuple[str, ...]:
+    """What this deployment asks for, `backend` has, and `kernel` lacks. See `engine/builder.py` on graphs."""
     mode = config.compilation_config.cudagraph_mode
     graphs = not config.model_config.enforce_eager and (mode is None or mode.has_full_cudagraphs())
     replays_anything = graphs and backend is stock.TRITON
+    has_spans = any(kind.spec.mask.spans for kind in layer_kinds(config))
     lost = {
         "batch invariance": stock.is_batch_invariant(),
         "decode context parallelism": config.parallel_config.decode_context_parallel_size > 1,
-        "full graphs of mixed batches": replays_anything and mode == CUDAGraphMode.FULL,
+        "full graphs of mixed batches": replays_anything
+        and mode == CUDAGraphMode.FULL
+        and (has_spans or not get_kernel(kernel).replays_any_lengths),
         "full graphs under speculation": replays_anything
         and config.speculative_config is not None
-        and config.model_config.is_mm_prefix_lm,
+        and has_spans
+        and not getattr(config, "use_v2_model_runner", True),
     }
     return tuple(feature for feature, is_lost in lost.items() if is_lost)
