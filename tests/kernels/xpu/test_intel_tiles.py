@@ -8,17 +8,15 @@ import torch
 from vllm_attn_plugin.checks.case import Case, check
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.triton import tuning
+from vllm_attn_plugin.kernels.triton import intel_tiles, tuning
 from vllm_attn_plugin.visibility.rule import Visibility
 
 pytestmark = pytest.mark.only_on("xpu")
 
 
-@pytest.mark.parametrize(
-    ("block_loads", "dtype", "grf_mode"),
-    [(True, torch.bfloat16, "256"), (True, torch.float32, None), (False, torch.bfloat16, None)],
-)
-def test_only_half_precision_on_a_card_with_block_loads_gets_them(monkeypatch, block_loads, dtype, grf_mode):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("block_loads", "grf_mode"), [(True, "256"), (False, None)])
+def test_only_a_card_with_block_loads_gets_them(monkeypatch, block_loads, dtype, grf_mode):
     card = SimpleNamespace(
         has_subgroup_matrix_multiply_accumulate=True,
         has_subgroup_2d_block_io=block_loads,
@@ -36,8 +34,9 @@ def test_only_half_precision_on_a_card_with_block_loads_gets_them(monkeypatch, b
 @pytest.mark.parametrize(("head_size", "value_size"), [(80, 80), (320, 136)])
 def test_a_head_in_parts_gives_the_right_result(monkeypatch, head_size, value_size):
     """Under the interpreter, with a decode long enough to be split."""
-    tiles = [tile._replace(keys=64, grf_mode=None) for tile in tuning.TILES["intel"][512]]
-    monkeypatch.setattr(tuning, "tiles_for", lambda layer: tuning.Tiles(*tiles))
     batch = (Visibility(40, 70), Visibility(1, 300))
     case = Case("parts", batch, heads=2, kv_heads=1, head_size=head_size, value_size=value_size)
+    tiles = intel_tiles.tiles_for(case.layer(torch.float16, torch.device("cpu")))
+    tiles = tiles._make(tile._replace(keys=64, grf_mode=None) for tile in tiles)
+    monkeypatch.setattr(tuning, "tiles_for", lambda layer: tiles)
     assert check(case, get_kernel("triton"), torch.float16, torch.device("cpu")) is None

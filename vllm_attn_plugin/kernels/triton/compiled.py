@@ -9,7 +9,7 @@ from vllm_attn_plugin.kernels.shape import FP8_DTYPES, Scoring
 from vllm_attn_plugin.kernels.triton import early_launch
 from vllm_attn_plugin.kernels.triton.constants import Constants
 from vllm_attn_plugin.kernels.triton.programs import attend_tile
-from vllm_attn_plugin.kernels.triton.tuning import Tile
+from vllm_attn_plugin.kernels.triton.tile import Tile
 
 
 class Program(NamedTuple):

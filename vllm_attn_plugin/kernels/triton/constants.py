@@ -9,7 +9,7 @@ import triton
 
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
-from vllm_attn_plugin.kernels.triton.tuning import Tile
+from vllm_attn_plugin.kernels.triton.tile import Tile
 
 
 class Variant(NamedTuple):

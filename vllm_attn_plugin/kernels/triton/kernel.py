@@ -6,7 +6,7 @@ from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Lowering
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.triton.tuning import MAX_HEAD_SIZE
+from vllm_attn_plugin.kernels.triton.tile import MAX_HEAD_SIZE
 from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Features
 

@@ -15,7 +15,7 @@ from vllm_attn_plugin.kernels.triton.any_lengths import schedule_any_lengths
 from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
 from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for, padded
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
-from vllm_attn_plugin.kernels.triton.tuning import Tile
+from vllm_attn_plugin.kernels.triton.tile import Tile
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature

@@ -7,7 +7,7 @@ import torch
 
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
-from vllm_attn_plugin.kernels.triton.tuning import Tile
+from vllm_attn_plugin.kernels.triton.tile import Tile
 from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges
 
 

@@ -7,39 +7,7 @@ import torch
 
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import intel_tiles
-
-MAX_HEAD_SIZE = 512
-
-
-class Tile(NamedTuple):
-    rows: int  # (token, query head) pairs of one KV head
-    keys: int
-    warps: int
-    stages: int
-    registers: int | None = None  # a cap that lets more programs share a compute unit; NVIDIA only
-    steady: bool = False  # see `tile_loops.whole_tiles`
-    lags: bool = False  # see `tile_loops.lagging_tiles`. It needs `steady`
-    band: int = 64  # the most KV heads that neighbouring programs work on
-    masks_all: bool = False  # one loop for every tile of keys, which starts sooner than two
-    descriptors: bool = False  # fetch keys through a tensor descriptor for each page, where strides allow
-    # A tile's keys are split until there are this many programs for each compute unit...
-    programs_per_unit: int = 2
-    # ...but into no shorter parts than this: the first in an idle device, rising to the second as it fills.
-    split_keys: tuple[int, int] = (512, 512)
-    part_width: int = MAX_HEAD_SIZE  # the most of a head that one product takes
-    merged_per_thread: int = 64  # how many partial results a thread holds at once while it merges splits
-    grf_mode: str | None = None  # the registers of a thread; Intel only
-
-    def launch_options(self) -> dict[str, int | str]:
-        options: dict[str, int | str] = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.grf_mode:
-            options["grf_mode"] = self.grf_mode
-        return options | {"maxnreg": self.registers} if self.registers else options
-
-
-class Tiles(NamedTuple):
-    tall: Tile  # for prompts
-    flat: Tile  # for decoding, and for prompts too short to fill the device with tall tiles
+from vllm_attn_plugin.kernels.triton.tile import Tile, Tiles
 
 
 def _tall(rows: int, keys: int, warps: int, stages: int, registers: int | None = None) -> Tile:
@@ -60,7 +28,6 @@ TILES: dict[str, dict[int, Tiles]] = {
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
-    "intel": {most: Tiles(*(Tile(**each) for each in pair)) for most, pair in intel_tiles.TILES.items()},
     # Cards that we have not measured: small enough for 64 KiB of shared memory.
     "unmeasured": {
         256: Tiles(Tile(64, 32, 4, 2), Tile(16, 32, 4, 2)),
@@ -111,7 +78,9 @@ def is_hopper(device: torch.device) -> bool:
 @cache
 def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
-    if family in ("hopper", "intel") and layer.dtype == torch.float32:  # which their matrix units do not take
+    if family == "intel":
+        return intel_tiles.tiles_for(layer)
+    if family == "hopper" and layer.dtype == torch.float32:  # which its tensor cores do not take
         family = "unmeasured"
     row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
     size = next(most for most in TILES[family] if row_bytes <= most)
