@@ -15,8 +15,10 @@ test test-compat test-faults: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
 # What vLLM 0.30 and 0.31 pin.
 OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
+INTEL := build/intel
+LAYERS ?= *
 
-.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet test-faults
+.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults
 
 setup: .venv/.installed .vendor/.installed
 
@@ -64,6 +66,14 @@ test-faults: setup
 	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel ascend tests/checks/planted_suite.py
 	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel xpu tests/checks/planted_suite.py
 
+# The triton kernel through Intel's toolchain, with no card. LAYERS is a pattern of the layers' names.
+intel-compile: $(INTEL)/.installed
+	$(BIN)/python -m tests.intel.compile $(INTEL) '$(LAYERS)'
+
+intel-conformance: $(INTEL)/.installed
+	LD_PRELOAD="$(CURDIR)/$(INTEL)/opencl/lib/libstdc++.so.6" \
+	    $(BIN)/python -m tests.intel.conformance $(INTEL) '$(LAYERS)'
+
 # vLLM's own backend tests, from the sdist of the installed version.
 test-upstream: setup
 	@test -f "$(VLLM_SDIST)" || { echo "Set VLLM_SDIST to the file vllm-0.35.0.tar.gz."; exit 2; }
@@ -93,6 +103,10 @@ $(UV):
 	for release in $(OLDER_XPU_KERNELS); do \
 	    $(INSTALL) --python .venv --no-deps --target .vendor/vllm-xpu-kernels-$$release vllm-xpu-kernels==$$release || exit; \
 	done
+	touch $@
+
+$(INTEL)/.installed: tests/intel/install.sh | .venv/.installed
+	sh tests/intel/install.sh $(@D) $(UV) $(BIN)/python
 	touch $@
 
 .venv-0.30/.installed: pyproject.toml | $(UV)
