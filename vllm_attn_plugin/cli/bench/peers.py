@@ -1,6 +1,6 @@
 """Others' kernels on our problems. Each prepares outside the timed call whatever a step could share."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,12 @@ def _head_major(problem: Problem) -> list[torch.Tensor]:
     """Equal sequences' queries, keys and values, each contiguous `[sequences, heads, tokens, head_size]`."""
     tensors, sequences = (problem.query, *problem.packed), len(problem.batch)
     return [tensor.unflatten(0, (sequences, -1)).transpose(1, 2).contiguous() for tensor in tensors]
+
+
+def _on_nvidia(problem: Problem, *backends: SDPBackend) -> AbstractContextManager:
+    """There, SDPA chooses among `backends`. Elsewhere it chooses as usual."""
+    is_nvidia = problem.device.type == "cuda" and not torch.version.hip
+    return sdpa_kernel(list(backends)) if is_nvidia else nullcontext()
 
 
 def flex(problem: Problem) -> Call:
@@ -40,18 +46,24 @@ def flex(problem: Problem) -> Call:
 def dense_mask_sdpa(problem: Problem) -> Call:
     (rule,) = problem.shape.batch
     (q, k, v), mask = _head_major(problem), dense_mask(rule, problem.device)
-    return lambda: scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+
+    def call() -> torch.Tensor:
+        # Importing vLLM turns cuDNN off, which would leave grouped heads to the unfused backend.
+        with _on_nvidia(problem, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH):
+            return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+
+    return call
 
 
 def plain_sdpa(problem: Problem) -> Call:
     """With no window, span or cap. On an NVIDIA GPU it is cuDNN, or FlashAttention for decoding."""
     q, k, v = _head_major(problem)
-    is_nvidia, decodes = problem.device.type == "cuda" and not torch.version.hip, q.shape[2] == 1
+    decodes = q.shape[2] == 1
     backend = SDPBackend.FLASH_ATTENTION if decodes else SDPBackend.CUDNN_ATTENTION
     is_causal = problem.shape.batch[0].causal and not decodes
 
     def call() -> torch.Tensor:
-        with sdpa_kernel(backend) if is_nvidia else nullcontext():
+        with _on_nvidia(problem, backend):
             return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True).transpose(1, 2)
 
     return call
