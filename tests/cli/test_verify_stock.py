@@ -32,7 +32,7 @@ def stock(kernel, tmp_path, pytestconfig):
 def test_vllm_ascend_widens_a_window(stock, tmp_path):
     tiny_models.mistral(tmp_path / "model", window=128)
     out = stock(tmp_path / "model")
-    assert "layer 0, row 128 saw keys 0..128; the model asks for 1..128" in out
+    assert "layer 0, row 130 saw keys 2..130; the model asks for 3..130" in out
     assert "stock:CUSTOM" in out
 
 
