@@ -97,7 +97,13 @@ def test_a_named_kernel_shows_what_it_costs(explain):
     assert "  costs full graphs\n" in explain(checkpoints.MISTRAL, *flags).out
 
 
-def test_an_unread_model_never_reads_as_checked(explain):
+def test_alibi_is_no_difference_without_weights(explain):
+    data = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json").data
+    assert (data["checked"], data["findings"]) == (True, [])
+
+
+def test_an_unread_model_never_reads_as_checked(explain, monkeypatch):
+    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
     outcome = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json")
     data = outcome.data
     assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (3, False, None)

@@ -30,10 +30,13 @@ LLAMA4 = tiny(
     no_rope_layers=[1, 0],
     pad_token_id=0,
 )
+# Its sliding layers have twice the KV heads that its config states.
+MIMO = tiny("MiMoV2FlashForCausalLM", v_head_dim=32, sliding_window=16, mlp_layer_types=["dense"] * 2)
 # The model, the engine's options, the prompts' lengths, and the mend.
 GENERATING = {
     "Qwen3 with one sliding layer": (QWEN3, {}, [70], "window"),
     "Llama 4 on transformers' code": (LLAMA4, {"model_impl": "transformers"}, [300, 20], "chunks"),
+    "MiMo on transformers' code": (MIMO, {"model_impl": "transformers"}, [40], "kv_heads"),
     "GPT-2, unscaled": (tiny("GPT2LMHeadModel", SHAPE, scale_attn_weights=False), {}, [40], "scale"),
 }
 POOLING = {

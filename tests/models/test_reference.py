@@ -5,10 +5,11 @@ import time
 from collections import Counter
 
 import pytest
+import torch
 
 from vllm_attn_plugin.models import reference
 from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
-from vllm_attn_plugin.models.spec import Direction, MaskRule
+from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
 
 transformers = pytest.importorskip("transformers")
 
@@ -38,6 +39,10 @@ MASKS = {
     "HrmTextForCausalLM": (
         TWO_LAYERS | {"H_cycles": 1, "L_cycles": 1},
         {MaskRule(bidirectional_prompt=True): 4},
+    ),
+    "GemmaModel": (  # whose flag only flash attention and SDPA read
+        TWO_LAYERS | {"use_bidirectional_attention": True},
+        {MaskRule(bidirectional_prompt=True): 2},
     ),
     "PaliGemmaForConditionalGeneration": ({}, {MaskRule(bidirectional_prompt=True): 18}),
     "CLIPModel": ({}, {MaskRule(): 12}),  # it cannot run without an image
@@ -74,8 +79,43 @@ def test_transformers_is_left_as_it_was():
     assert (dict(masks), dict(attentions), config.to_dict(), config._attn_implementation) == before
 
 
-def test_a_model_that_computes_its_own_scores_is_unread():
-    assert "does not use transformers' attention interface" in read("BloomForCausalLM").problem
+@pytest.mark.parametrize(
+    ("architecture", "fields", "factor"),
+    [("BloomForCausalLM", {}, 1), ("FalconForCausalLM", {"alibi": True}, 0.125)],
+    ids=["in its own scores", "in its mask"],
+)
+def test_alibi(architecture, fields, factor):
+    layers = read(architecture, **TWO_LAYERS, hidden_size=256, num_attention_heads=4, **fields).layers
+    assert [(layer.index, layer.spec.mask, layer.spec.scores) for layer in layers] == [
+        (index, MaskRule(), ScoreOptions(0.125, alibi=True)) for index in range(2)
+    ]
+    assert layers[0].slopes == pytest.approx([factor / 4**head for head in (1, 2, 3, 4)], rel=0.01)
+
+
+def test_scores_that_cannot_be_followed_are_unread(monkeypatch):
+    softmax = torch.nn.functional.softmax
+    monkeypatch.setattr("torch.nn.functional.softmax", lambda x, **options: softmax(x.tanh(), **options))
+    assert "cannot be followed" in read("BloomForCausalLM").problem
+
+
+def test_a_model_that_selects_its_keys_is_unread():
+    assert "makes its masks by hand" in read("DeepseekV32ForCausalLM", num_hidden_layers=1).problem
+
+
+@pytest.mark.parametrize(
+    ("architecture", "count", "windows"),
+    [
+        ("DoryForCausalLM", 8, {4: 1024, 6: None, 12: 1024, 14: None}),  # vLLM counts each MLP as a layer
+        ("BeamForCausalLM", 2, {0: 512, 1: None}),  # vLLM keeps one RoPE for all layers
+    ],
+)
+def test_a_checkpoint_that_vllm_reads_into_a_class_of_its_own(architecture, count, windows):
+    vllms_class = getattr(pytest.importorskip("vllm.transformers_utils.configs"), architecture[:4] + "Config")
+    fields = {"n_input_layers": 1, "n_output_layers": 1, "num_hidden_layers": count}
+    config = vllms_class.from_dict(getattr(transformers, architecture).config_class(**fields).to_dict())
+    reading = reference.read_reference(config, architecture, False, 512)
+    layers = {index: reading.counterpart(f"layers.{index}.attn", config.head_dim, False) for index in windows}
+    assert {index: layer.spec.mask.window for index, layer in layers.items()} == windows
 
 
 def test_a_checkpoint_in_another_format_gets_no_default_window():

@@ -17,7 +17,7 @@ from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import choose, treat
 from vllm_attn_plugin.engine.validation import validate
 from vllm_attn_plugin.kernels.route import Choice
-from vllm_attn_plugin.models.comparison import Difference, differences
+from vllm_attn_plugin.models.comparison import Difference, differences, head_differences, slope_differences
 from vllm_attn_plugin.models.disputes import DISPUTES
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.reading import ReferenceLayer
@@ -41,7 +41,7 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
             asked = replace(asked, mask=replace(asked.mask, spans=True))
         if reference.dispute:
             findings.append(Finding(reference.dispute, Outcome.DISPUTED, DISPUTES[reference.dispute]))
-        for difference in differences(spec, reference, config.model_config.max_model_len):
+        for difference in _differences(config, spec, reference, arguments):
             if finding := _judge(config, difference, type(layer).__name__, arguments):
                 findings.append(finding)
                 if finding.outcome is not Outcome.DISPUTED:
@@ -65,6 +65,16 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     for finding in findings:
         log_finding(finding)
     return BuiltLayer(unmended, asked, spec, treatment, drafter, reference is not None, tuple(findings))
+
+
+def _differences(
+    config: VllmConfig, built: LayerSpec, reference: ReferenceLayer, arguments: dict[str, Any]
+) -> Iterator[Difference]:
+    yield from differences(built, reference, config.model_config.max_model_len)
+    if built.scores.alibi:
+        yield from slope_differences([float(slope) for slope in arguments["alibi_slopes"]], reference)
+    if config.model_config.using_transformers_backend():
+        yield from head_differences(built, reference, config.parallel_config.tensor_parallel_size)
 
 
 def _is_drafter(config: VllmConfig) -> bool:

@@ -53,6 +53,8 @@ def mended_arguments(arguments: dict[str, Any], built: LayerSpec, spec: LayerSpe
             changes["cache_config"].sliding_window = None
     if spec.cached != built.cached:
         changes["attn_type"] = AttentionType.DECODER if spec.cached else AttentionType.ENCODER_ONLY
+    if spec.num_kv_heads != built.num_kv_heads:
+        changes["num_kv_heads"] = spec.num_kv_heads
     if spec.scores != built.scores:
         changes |= {"scale": spec.scores.scale, "logits_soft_cap": spec.scores.softcap}
     return arguments | changes

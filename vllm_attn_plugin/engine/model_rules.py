@@ -79,7 +79,6 @@ def _as_served(model: ModelConfig, spec: LayerSpec, cross: bool) -> LayerSpec:
     return replace(
         spec,
         mask=prompt_as_span(model, replace(spec.mask, spans=spec.mask.spans and model.is_mm_prefix_lm)),
-        scores=replace(spec.scores, alibi=model.uses_alibi and not cross),
         cached=cross or spec.mask.direction is not Direction.BIDIRECTIONAL,
     )
 
@@ -118,7 +117,10 @@ def _guessed_spec(model: ModelConfig, index: int, sliding: bool) -> LayerSpec:
             longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0),
             keeps_prompt=model.rswa_window is not None,
         ),
-        scores=ScoreOptions(softcap=getattr(model.hf_text_config, "attn_logit_softcapping", None) or None),
+        scores=ScoreOptions(
+            softcap=getattr(model.hf_text_config, "attn_logit_softcapping", None) or None,
+            alibi=model.uses_alibi,
+        ),
         num_heads=layer_shapes(model, index).total_num_attention_heads,
         num_kv_heads=kv_heads,
         head_size=head_size,

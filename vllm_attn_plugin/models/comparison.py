@@ -1,7 +1,8 @@
 """How a layer that the engine built differs from the model's reference, and what would cure that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import isclose
 from typing import Any
 
@@ -19,6 +20,7 @@ MENDS = {
     "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
     "scale": "Scores are scaled that the model leaves alone",
     "softcap": "Scores are not capped",
+    "kv_heads": "A layer takes some of a token's keys for another token's",
 }
 
 
@@ -27,13 +29,15 @@ class Difference:
     name: str
     asked: str
     built: str
-    # The fields of the mask or the scores that cure it. None where no cure is proven.
+    # The fields of the layer, its mask or its scores that cure it. None where no cure is proven.
     cure: dict[str, Any] | None = None
 
     def __str__(self) -> str:
         return f"The model asks for {self.asked}, and vLLM builds {self.built}"
 
     def cured(self, spec: LayerSpec) -> LayerSpec:
+        if self.name == "kv_heads":
+            return replace(spec, **self.cure or {})
         if self.name in ("scale", "softcap"):
             return replace(spec, scores=replace(spec.scores, **self.cure or {}))
         spec = replace(spec, mask=replace(spec.mask, **self.cure or {}))
@@ -53,7 +57,9 @@ def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> 
     sees_ahead = [mask.direction is Direction.BIDIRECTIONAL for mask in (asked, built)]
     if sees_ahead[0] != sees_ahead[1]:
         words = ["bidirectional attention" if each else "causal attention" for each in sees_ahead]
-        yield Difference("direction", words[0], words[1], {"direction": asked.direction})
+        # ALiBi defines no bias for later keys, and references and kernels each have their own.
+        cure = None if asked_spec.scores.alibi else {"direction": asked.direction}
+        yield Difference("direction", words[0], words[1], cure)
     elif asked.bidirectional_prompt != built.bidirectional_prompt:
         words = [
             f"a {'bidirectional' if m.bidirectional_prompt else 'causal'} prompt" for m in (asked, built)
@@ -90,6 +96,25 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Dif
         yield Difference(
             "sinks", "sinks" if asked.sinks else "no sinks", "sinks" if built.sinks else "no sinks"
         )
+    if asked.alibi != built.alibi:
+        yield Difference("alibi", *("ALiBi" if each.alibi else "no ALiBi" for each in (asked, built)))
+
+
+def head_differences(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Difference]:
+    """For a layer that gets its keys from the reference's own code. Other code may repeat or pad heads."""
+    heads, rest = divmod(reference.spec.num_kv_heads, ranks)
+    if not rest and heads != built.num_kv_heads:
+        yield Difference("kv_heads", f"{heads} KV heads", str(built.num_kv_heads), {"num_kv_heads": heads})
+
+
+def slope_differences(built: Sequence[float], reference: ReferenceLayer) -> Iterator[Difference]:
+    """`built` is one rank's share of the heads. The reference's slopes were rounded to bfloat16."""
+    if not (any(built) and (asked := reference.slopes)):  # a layer built without weights gets zeros
+        return
+    shares = (asked[start : start + len(built)] for start in range(0, len(asked), len(built)))
+    if not any(all(map(partial(isclose, rel_tol=0.03), share, built)) for share in shares):
+        words = [f"ALiBi slopes from {each[0]:.2g} to {each[-1]:.2g}" for each in (asked, built)]
+        yield Difference("alibi", words[0], words[1])
 
 
 def _amount(noun: str, value: float | None) -> str:

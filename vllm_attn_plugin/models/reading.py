@@ -13,6 +13,7 @@ class ReferenceLayer:
     input_scale: float = 1.0  # by which the model multiplies queries and keys before it attends
     cross: bool = False
     dispute: str | None = None  # then `spec` has the rule that we follow
+    slopes: tuple[float, ...] = ()  # ALiBi's
 
     def with_mask(self, mask: MaskRule) -> "ReferenceLayer":
         return replace(self, spec=replace(self.spec, mask=mask))
@@ -27,6 +28,17 @@ class Reading:
     def masks(self) -> list[MaskRule]:
         """Of self-attention."""
         return [layer.spec.mask for layer in self.layers if not layer.cross]
+
+    def renumbered(self, own_count: int | None, engine_count: int | None) -> "Reading":
+        """For an engine that counts the layers otherwise, as when each MLP is a layer of its own."""
+        if not (own_count and engine_count) or own_count == engine_count:
+            return self
+        stride, rest = divmod(engine_count, own_count)
+        layers = (
+            replace(layer, index=None if rest or layer.index is None else layer.index * stride)
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def counterpart(self, name: str, head_size: int, cross: bool) -> ReferenceLayer | None:
         """The layer that an engine calls `name`, unless that is in doubt."""

@@ -140,9 +140,21 @@ def test_an_unreadable_reference_stops_nothing(configure, monkeypatch):
     assert "ZeroDivisionError" in record_of(config).unchecked_reason
 
 
-def test_an_unread_model_that_drops_is_causal_is_warned_of(configure):
-    bloom = models.checkpoint("BloomForCausalLM", "bloom", is_causal=False)
-    assert outcomes(build(configure(bloom, runner="pooling"))[1]) == {"direction": "warned"}
+def test_an_unread_model_that_drops_is_causal_is_warned_of(configure, monkeypatch):
+    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
+    config = configure(LLAMA | {"is_causal": False}, runner="pooling")
+    assert outcomes(build(config)[1]) == {"direction": "warned"}
+
+
+def test_alibi_is_compared_and_never_made_bidirectional(configure):
+    bloom = models.checkpoint("BloomForCausalLM", "bloom")
+    slopes = [2 ** (-8 * (head + 1) / HEADS) for head in range(HEADS)]
+    built = build(configure(bloom), alibi_slopes=slopes)[1]
+    assert (built.compared, outcomes(built)) == (True, {})
+    for wrong in (None, slopes[::-1]):
+        assert outcomes(build(configure(bloom), alibi_slopes=wrong)[1]) == {"alibi": "warned"}
+    config = configure(bloom | {"is_causal": False}, runner="pooling")
+    assert outcomes(build(config, alibi_slopes=slopes)[1]) == {"direction": "warned"}
 
 
 def test_a_hook_that_turns_chunks_off_cannot_leave_a_prompt_waiting(configure):

@@ -1,0 +1,94 @@
+"""What is added up on the way to a softmax, for a model that computes its own scores or adds to its mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vllm_attn_plugin.models.mask_reading import Predicate, UnknownMaskError
+from vllm_attn_plugin.models.weightless import factor_of
+
+_RESHAPES = {"_to_copy", "_unsafe_view", "alias", "clone", "expand", "slice", "unsqueeze", "view"}
+_HIDING = -1e4  # a score this low has no weight
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Of one tensor. An operation that is not understood gives a tensor without any."""
+
+    head_size: int | None = None  # of queries and keys, if it holds their product
+    scale: float = 1.0  # of that product
+    input_scale: float = 1.0
+    predicate: Predicate | None = None
+    bias: torch.Tensor | None = None  # computed from positions alone, so its values are known
+    marks_hidden: bool = False  # it is true where `predicate` is false
+
+    def times(self, factor: float) -> "Terms":
+        bias = None if self.bias is None else self.bias * factor
+        return replace(self, scale=self.scale * factor, bias=bias)
+
+    def plus(self, other: "Terms") -> "Terms | None":
+        parts = [name for name in ("head_size", "predicate", "bias") if getattr(other, name) is not None]
+        if any(getattr(self, name) is not None for name in parts) or self.marks_hidden or other.marks_hidden:
+            return None
+        parts += ["scale", "input_scale"] if other.head_size else []
+        return replace(self, **{name: getattr(other, name) for name in parts})
+
+    def slopes(self, heads: int) -> tuple[float, ...]:
+        """ALiBi's, for each head. Any other bias raises."""
+        if self.bias is None:
+            return ()
+        steps = self.bias.float().diff().reshape(heads, -1)
+        if not torch.allclose(steps, steps[:, :1], rtol=0.1):  # it is in bfloat16
+            raise UnknownMaskError("its scores get a bias other than ALiBi")
+        return tuple(steps.mean(1).tolist())
+
+
+def terms_of(tensor: Any) -> Terms | None:
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    if not tensor.is_meta:
+        return Terms(bias=tensor) if tensor.is_floating_point() and tensor.dim() > 2 else None
+    return vars(tensor).get("terms")
+
+
+class FollowTerms(TorchDispatchMode):
+    """Tells `on_softmax` of each softmax's input."""
+
+    def __init__(self, on_softmax: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self.on_softmax = on_softmax
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, result = operator.overloadpacket.__name__, operator(*args, **kwargs or {})
+        if name == "_softmax":
+            self.on_softmax(args[0])
+        elif isinstance(result, torch.Tensor) and result.is_meta and args:
+            vars(result)["terms"] = _terms_after(name.removesuffix("_"), args, kwargs or {})
+        return result
+
+
+def _terms_after(name: str, args: tuple, options: dict[str, Any]) -> Terms | None:
+    if name == "bmm":
+        return _product(*args)
+    if (first := terms_of(args[0])) is None or name in _RESHAPES:
+        return first
+    if name == "baddbmm":
+        return first.times(options.get("beta", 1)).plus(_product(*args[1:]).times(options.get("alpha", 1)))
+    number = args[-1] if isinstance(args[-1], int | float) else None
+    second = terms_of(args[1]) if len(args) > 1 else None
+    if name == "add" and second and not options:
+        return first.plus(second)
+    if name in ("mul", "div") and number and number > 0:
+        return first.times(number if name == "mul" else 1 / number)
+    if name == "lt" and number and _HIDING < number < 0 and first.head_size is None and first.bias is None:
+        return replace(first, marks_hidden=True)
+    if name == "masked_fill" and second and second.marks_hidden and number and number <= _HIDING:
+        return first.plus(replace(second, marks_hidden=False))
+    return None
+
+
+def _product(queries: torch.Tensor, keys: torch.Tensor) -> Terms:
+    return Terms(queries.shape[-1], input_scale=factor_of(queries) * factor_of(keys))
