@@ -8,6 +8,7 @@ import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
+from vllm_attn_plugin.engine.compat import with_cross_bounds
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.kernels.base import Kernel
@@ -70,7 +71,7 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
-        common, prompt_lens = common_attn_metadata, None
+        common, prompt_lens = with_cross_bounds(common_attn_metadata), None
         if self._prompt_lens is not None:
             prompt_lens = self._prompt_lens[: common.num_reqs]
             if common.rswa_prefix_lens is not None:  # the dummy batch of a graph's capture has none

@@ -118,6 +118,18 @@ def takes_scale_as_it_runs() -> bool:
     return hasattr(base, "vllm_flash_attention_forward")
 
 
+def with_cross_bounds(common: Any) -> Any:
+    """Before 0.30, cross attention's `seq_lens_cpu_upper_bound` stays the decoder's."""
+    if common.seq_lens is not common.encoder_seq_lens:
+        return common
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    if hasattr(CommonAttentionMetadata, "_seq_lens_cpu"):  # where those releases put the encoder's
+        common = copy(common)
+        common.seq_lens_cpu_upper_bound = common._seq_lens_cpu
+    return common
+
+
 def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) -> Any:
     """A processed prompt with `counts` items of each modality, at their largest."""
     from vllm.multimodal import MULTIMODAL_REGISTRY

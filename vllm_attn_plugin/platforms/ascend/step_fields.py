@@ -58,7 +58,7 @@ def require(model: ModelConfig) -> None:
         missing = " and ".join(each.description for each in needed)
         raise RuntimeError(
             f"vllm-attn-plugin cannot get this model's {missing} from vllm-ascend, whose runner does not "
-            f"call {STATES_MODULE}.{MAKE_STATE}. Install vllm-ascend 0.35, or {ACCEPT_STOCK}."
+            f"call {STATES_MODULE}.{MAKE_STATE}. Install vllm-ascend 0.35 or 0.23, or {ACCEPT_STOCK}."
         )
 
 

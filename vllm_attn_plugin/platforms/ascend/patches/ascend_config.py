@@ -7,8 +7,9 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from vllm_attn_plugin.engine.backend_names import kernel_of
 from vllm_attn_plugin.engine.log import logger
-from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.model_rules import has_bidirectional_prompt, layer_kinds
 from vllm_attn_plugin.engine.selection import treat
+from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import wrap
 from vllm_attn_plugin.platforms.ascend import full_graphs
@@ -18,6 +19,7 @@ def _check_config(check: Callable[..., None], platform: type, vllm_config: VllmC
     """vllm-ascend resets `--attention-backend`, but workers need it to reach the same choice."""
     attention = vllm_config.attention_config
     _fit_graph_mode(vllm_config)
+    _fit_block_size(vllm_config)
     if not kernel_of(asked := attention.backend):
         check(platform, vllm_config)
         return
@@ -49,14 +51,26 @@ def _fit_graph_mode(config: VllmConfig) -> None:
     )
 
 
+def _fit_block_size(config: VllmConfig) -> None:
+    """0.23 sets it only with prefix caching or chunked prefill, and a bidirectional prompt has neither."""
+    cache, model = config.cache_config, config.model_config
+    if model is None or model.is_hybrid or cache.user_specified_block_size:
+        return
+    if has_bidirectional_prompt(model) or any(
+        treat(config, kind.spec).kernel for kind in layer_kinds(config)
+    ):
+        cache.block_size = BLOCK_SIZE
+
+
 def _edit(platforms: ModuleType) -> None:
     wrap(type(platforms.current_platform), "check_and_update_config", _check_config, ["vllm_config"])
 
 
 PATCH = Patch(
     "ascend_config",
-    purpose="`--attention-backend PLUGIN_*` is kept, and the graph mode suits the plugin's layers",
-    reason="vllm-ascend resets the flag, and sets up compilation before it asks backends about graphs",
+    purpose="`--attention-backend PLUGIN_*` is kept; the graph mode and block size suit our layers",
+    reason="vllm-ascend resets the flag, and sets up compilation before it asks backends about graphs. "
+    "0.23 never asks them for a block size",
     scope="The plugin's backends under vllm-ascend",
     exit="Once it keeps a registered backend's name, and asks first",
     edits={"vllm.platforms": _edit},
