@@ -51,7 +51,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     config.cache_config.cache_dtype = "auto"
     with assuming(None), set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         entry_points.register()
-        if current_platform.device_type == "cpu" and current_platform.is_out_of_tree():
+        if current_platform.device_name == "cpu" and current_platform.is_out_of_tree():
             install(*patches_in(entry_points.CPU_PATCHES))
         distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)

@@ -49,6 +49,8 @@ def _kind_text(kind: dict[str, Any]) -> str:
     lines.append(f"  runs on {server}, because {kind['reason']}")
     if kind["lost"]:
         lines.append(f"  costs {', '.join(kind['lost'])}")
+    elif kind["corrections"]:
+        lines.append("  keeps stock's graphs and speculation")
     elif kind["kernel"] is None:
         lines.append("  keeps stock's graphs, speculation and quantised caches")
     else:
