@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.support import tiny_models
-from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
+from tests.support.engines import TOLERANCE, engine, generate, generation_error, prompt_error, token_prompts
 from tests.support.pooling import embedding_errors, mean_pooling
 from tests.support.tiny_models import DECODER_SHAPE, SHAPE
 from vllm_attn_plugin import settings
@@ -99,12 +99,6 @@ def test_a_mend_holds_on_two_ranks(tmp_path, parallelism):
 def paligemma(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paligemma")
     return folder, *tiny_models.paligemma(folder)
-
-
-def prompt_error(output, reference, **inputs):
-    answer = len(output.outputs[0].token_ids)
-    types = torch.tensor([[0] * len(output.prompt_token_ids) + [1] * answer])
-    return generation_error(output, reference, token_type_ids=types, **inputs)
 
 
 @pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])

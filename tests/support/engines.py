@@ -101,6 +101,13 @@ def generation_error(output, reference, **extra_inputs):
     return float(torch.stack(gaps).abs().max())
 
 
+def prompt_error(output, reference, **inputs):
+    """As `generation_error`, for PaliGemma, whose whole prompt is bidirectional."""
+    answer = len(output.outputs[0].token_ids)
+    types = torch.tensor([[0] * len(output.prompt_token_ids) + [1] * answer])
+    return generation_error(output, reference, token_type_ids=types, **inputs)
+
+
 def assert_generates_like(reference, outputs, kernel="torch"):
     errors = [generation_error(output, reference) for output in outputs]
     assert all(error < TOLERANCE[dtype_for(kernel)] for error in errors), errors

@@ -197,6 +197,12 @@ def test_a_kernel_that_cannot_replay_stays_out_of_graphs_and_says_so(configure, 
     assert {each.lost for each in treatments(config)} == {("full graphs",)}
 
 
+def test_a_taken_layer_keeps_full_graphs_only_where_the_runner_would_update_its_calls(configure):
+    config = configure(CAPPED)
+    assert config.compilation_config.cudagraph_mode.has_full_cudagraphs() != HAS_V1_RUNNER
+    assert {each.lost for each in treatments(config)} == {("full graphs",) * HAS_V1_RUNNER}
+
+
 @newer_vllm
 def test_a_head_major_cache_is_refused(configure, monkeypatch):
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout

@@ -1,15 +1,32 @@
 """The command line beside the real vllm-ascend. As for `doctor`, no worker has been imported at first."""
 
-import vllm
+import os
+from unittest.mock import patch
 
-from tests.cli.conftest import cli  # noqa: F401
+import pytest
+import vllm
+from vllm.platforms import current_platform
+
 from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER, WORKER
 from tests.support import tiny_models
 from tests.support.layers import plugin  # noqa: F401
 from vllm_attn_plugin.cli.doctor import probes
+from vllm_attn_plugin.cli.main import main
 from vllm_attn_plugin.platforms.ascend.stock import CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS
 
-# ruff: noqa: F811
+
+@pytest.fixture
+def cli(capfd):
+    """The output of a command that must succeed. vLLM 0.23 needs the file behind standard output."""
+
+    def run(*arguments):
+        with patch.dict(os.environ):
+            code = main(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        assert code == 0, out + err
+        return out
+
+    return run
 
 
 def test_doctor_finds_the_faults_of_this_release():
@@ -22,9 +39,9 @@ def test_doctor_finds_the_faults_of_this_release():
 def test_explain_and_verify(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm, "LLM", vllm.LLM.func)  # the command passes the worker itself
     tiny_models.mistral(tmp_path)
-    explained = cli("explain", tmp_path, "--dtype", "float16")
-    assert explained.code == 0 and CAUSAL_WINDOW in explained.out, explained
+    with monkeypatch.context() as no_npu:  # or vLLM names a device that only the real torch-npu adds to torch
+        no_npu.setattr(type(current_platform), "is_out_of_tree", lambda platform: False)
+        assert CAUSAL_WINDOW in cli("explain", tmp_path, "--dtype", "float16")
     options = ["--model", tmp_path, "--report", tmp_path / "report.json", "--dtype=float16", "--json"]
     options += [f"--worker-cls={WORKER}", "--enforce-eager", f"--kv-cache-memory-bytes={2**27}"]
-    verified = cli("verify", *options, "--max-model-len=128", "--max-num-seqs=4")
-    assert verified.code == 0 and CAUSAL_WINDOW in verified.out, verified.out
+    assert CAUSAL_WINDOW in cli("verify", *options, "--max-model-len=128", "--max-num-seqs=4")

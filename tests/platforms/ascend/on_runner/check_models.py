@@ -7,13 +7,12 @@ import pytest
 import torch_npu
 
 from tests.engine.test_images import error
-from tests.engine.test_mends import prompt_error
 from tests.platforms.ascend.on_runner import models
 from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER
 from tests.platforms.ascend.on_runner.graphs import full_graphs, replaying
 from tests.platforms.ascend.on_runner.stock import backends, stays_stock, uncorrected
 from tests.support import pooling, tiny_models
-from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
+from tests.support.engines import TOLERANCE, engine, generate, generation_error, prompt_error, token_prompts
 from tests.support.layers import allow_float16
 from vllm_attn_plugin import settings
 

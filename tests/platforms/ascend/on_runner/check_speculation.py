@@ -6,10 +6,10 @@ import torch_npu
 
 from tests.engine.test_images import error, prompt
 from tests.platforms.ascend.on_runner import models
-from tests.platforms.ascend.on_runner.check_models import CLOSE, worst
+from tests.platforms.ascend.on_runner.check_models import CLOSE, EAGER, worst
 from tests.platforms.ascend.on_runner.device import HAS_V1_RUNNER
 from tests.platforms.ascend.on_runner.graphs import full_graphs, replaying
-from tests.platforms.ascend.on_runner.stock import backends, stays_stock
+from tests.platforms.ascend.on_runner.stock import backends, stays_stock, uncorrected
 from tests.support import tiny_models
 from tests.support.engines import engine, generate, token_prompts
 from tests.support.layers import allow_float16
@@ -46,6 +46,8 @@ def test_windowed_decoders(name, method, tmp_path, monkeypatch):
         with replaying(2):
             assert worst(generate(llm, PROMPTS, 4), reference) < close
         assert verified_in_a_graph()
+        with uncorrected(llm):
+            assert worst(generate(llm, EAGER, 1), reference) > 2 * close
         if (name, method) == ("mistral", "ngram"):
             # Two windows back, the model has forgotten. So it repeats its answer, and drafts are accepted:
             # without them, seven tokens would take six replays.

@@ -4,6 +4,7 @@ from unittest.mock import MagicMock
 
 import torch
 import torch_npu
+import triton.language.extra
 import vllm.v1.worker.cpu.shm  # noqa: F401  # vLLM's own stubs for streams and events
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker import gpu_worker, worker_base
@@ -11,6 +12,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_ascend import ascend_config, utils
 from vllm_ascend.sample import rejection_sampler
 
+triton.language.extra.cann = MagicMock()  # the candidates after 0.23 reach it as an attribute
 utils.adapt_patch()
 torch._dynamo.config.disable = True  # vLLM compiles a few helpers for the platform's device
 torch_npu._C = MagicMock(_weak_ref_tensor=lambda tensor: tensor)
