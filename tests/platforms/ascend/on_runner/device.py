@@ -5,7 +5,6 @@ the stand-in, and Triton kernels to the interpreter. The platform, patches, runn
 states are the wheel's own.
 """
 
-import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -98,15 +97,6 @@ def eager_engine_on_its_runner(monkeypatch):
     monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=WORKER))
     with _Unpinned():
         yield
-
-
-@pytest.fixture(autouse=True)
-def cheap_collections(monkeypatch):
-    """An engine collects garbage a dozen times. Walking all of vLLM's modules would double a test's time."""
-    gc.collect()
-    gc.freeze()
-    for name in ("freeze", "unfreeze"):
-        monkeypatch.setattr(gc, name, lambda: None)
 
 
 def pytest_itemcollected(item):
