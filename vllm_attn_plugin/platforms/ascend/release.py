@@ -61,7 +61,7 @@ def widens_causal_windows() -> bool | None:
     if (module := sys.modules.get(ATTENTION_MODULE)) is None:  # not a worker, and each worker looks again
         return True
     # A band includes both its ends. Layers with sinks take another path.
-    reaches = {_arguments(module, DECODER_METHOD, sinks).get("pre_tokens") for sinks in (False, True)}
+    reaches = {_arguments(module, DECODER_METHOD, sinks).get("pre_tokens", 0) for sinks in (False, True)}
     return {_WINDOW: True, _WINDOW - 1: False}.get(reaches.pop()) if len(reaches) == 1 else None
 
 
