@@ -18,7 +18,7 @@ OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
 INTEL := build/intel
 LAYERS ?= *
 
-.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults
+.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults sweep
 
 setup: .venv/.installed .vendor/.installed
 
@@ -73,6 +73,10 @@ intel-compile: $(INTEL)/.installed
 intel-conformance: $(INTEL)/.installed
 	LD_PRELOAD="$(CURDIR)/$(INTEL)/opencl/lib/libstdc++.so.6" \
 	    $(BIN)/python -m tests.intel.conformance $(INTEL) '$(LAYERS)'
+
+# Every architecture that vLLM and transformers share. It resumes from build/sweep.
+sweep: .venv/.installed
+	$(BIN)/python -m tests.sweep --page docs/architectures.md
 
 # vLLM's own backend tests, from the sdist of the installed version.
 test-upstream: setup

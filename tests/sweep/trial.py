@@ -1,0 +1,78 @@
+"""One start of the real engine on one case, and its distance from transformers."""
+
+import os
+import re
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+
+from tests.support.engines import engine
+from tests.sweep import images
+from tests.sweep.configs import MAX_TOKENS, language_config, tiny_config
+from tests.sweep.results import Trial
+from tests.sweep.text import TextModel
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine import startup
+from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.models.reference import read_reference
+
+OPTIONS = {"kv_cache_memory_bytes": 2**24, "max_num_seqs": 4, "block_size": 16, "enforce_eager": True}
+
+
+def run(case, skipped, folder, cleanup):
+    """This changes the environment, so give it a process of its own. `cleanup` is an `ExitStack`."""
+    os.environ[settings.SKIP_VARIABLE] = ",".join(skipped)
+    cleanup.enter_context(torch.no_grad())
+    audit = cleanup.enter_context(mock.patch.object(startup, "audit_model", wraps=startup.audit_model))
+    trial, stage = Trial(), "transformers"
+    try:
+        subject = (images.ImageModel if case.variant == "images" else TextModel)(case, Path(folder))
+        stage = "vLLM"
+        llm = cleanup.enter_context(engine(folder, **OPTIONS | subject.options() | case.options))
+        _note_audit(trial, llm.llm_engine.vllm_config)
+        outputs = subject.ask(llm)
+        stage = "transformers"
+        _follow_disputes(subject.reference, trial.names("disputed"))
+        *gaps, trial.single_key_gap = map(subject.gap, outputs)
+        print("Gaps by prompt:", gaps, flush=True)
+        trial.gap = float(torch.tensor(gaps).max())  # unlike `max`, this keeps a NaN
+    except Exception as error:
+        traceback.print_exc()
+        if audit.called:  # a model that cannot run here may still have been built, and mended
+            _note_audit(trial, audit.call_args_list[0].args[0])
+        trial.refusals = sorted(set(re.findall(rf"{settings.SKIP_VARIABLE}=(\w+) lifts", str(error))))
+        trial.error = f"{stage}: {type(error).__name__}: {' '.join(str(error).split())}".replace(
+            folder, "MODEL"
+        )
+    if case.variant == "default" and (trial.error or trial.unchecked):
+        problem = record_of(audit.call_args_list[0].args[0]).reading_problem if audit.called else None
+        tried = problem and problem.startswith("its reference cannot be read")
+        trial.unread = problem if tried else _reading_problem(case.architecture)
+    return trial
+
+
+def _note_audit(trial, config):
+    record = record_of(config)
+    trial.findings = [[found.name, found.outcome.value, found.text] for found in record.findings]
+    trial.unchecked = record.unchecked_reason
+
+
+def _follow_disputes(reference, names):
+    """The reference takes the rule that we follow, so that a dispute hides no other gap."""
+    if "cohere_window" in names:
+        language_config(reference.config).sliding_window += 1
+    if "llama4_temperature" in names:
+        for module in reference.modules():
+            module.attn_temperature_tuning = False
+
+
+def _reading_problem(architecture):
+    """Whether the reference can be read does not depend on whether the CPU can run the model."""
+    try:
+        config = tiny_config(architecture)
+    except Exception:
+        config = getattr(transformers, architecture).config_class()
+    return read_reference(config, architecture, False, MAX_TOKENS).problem
