@@ -35,7 +35,7 @@ def engine(model, kernel="torch", *, strict=True, **options):
         _inspect_models_in_process(patch)
         _collect_only_new_garbage(patch)
         # A process's first engine would configure logging again, and drop the handler of `caplog`.
-        patch.setattr("vllm.v1.engine.llm_engine.configure_logging_if_needed", lambda _: None, raising=False)
+        patch.setattr("vllm.logger.configure_logging", lambda _: None, raising=False)
         llm = LLM(str(model), **(defaults | options))
         try:
             yield llm
