@@ -58,15 +58,15 @@ def compare(llm: Any, kv_dtypes: set[torch.dtype]) -> list[dict[str, Any]]:
     for each, answer, exact, rounded in zip(
         inputs, answers, expected[torch.float32, None], expected[like_engine], strict=True
     ):
-        error = float((answer.values - exact).abs().max())
+        gap = float((answer.values - exact).abs().max())
         allowed = FLOOR + ROUNDING_FACTOR * float((rounded - exact).abs().max())
         rows.append(
             {
                 "input": each.topic,
                 "tokens": len(answer.tokens),
-                "error": error,
+                "error": gap,
                 "allowed": allowed,
-                "ok": error <= allowed,
+                "ok": gap <= allowed,
             }
         )
     return rows
