@@ -97,7 +97,8 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Dif
             "sinks", "sinks" if asked.sinks else "no sinks", "sinks" if built.sinks else "no sinks"
         )
     if asked.alibi != built.alibi:
-        yield Difference("alibi", *("ALiBi" if each.alibi else "no ALiBi" for each in (asked, built)))
+        words = ["ALiBi" if each.alibi else "no ALiBi" for each in (asked, built)]
+        yield Difference("alibi", words[0], words[1])
 
 
 def head_differences(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Difference]:
