@@ -35,8 +35,9 @@ class LayerCases:
     def at_edges(self) -> Iterator[LayerCase]:
         """Small batches that between them use every part of the rule that the layer can meet."""
         yield from self._each_direction(_PROMPTS, large_scores=self.block_size is None)
-        if page := self.block_size:
+        if self.block_size or self.limits.packs_more_keys:
             yield from self._each_direction(_MIXED, large_scores=True)
+        if page := self.block_size:
             # Vendors send a batch of single rows to another kernel.
             decodes = [(1, keys) for keys in (5, page, page + 1, 2 * page, 2 * page + 1)]
             yield from self._each_direction(decodes, large_scores=True)

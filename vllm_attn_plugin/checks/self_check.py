@@ -72,7 +72,7 @@ class SelfCheck:
         limits: Limits,
         trial_of: Callable[..., Trial],
     ) -> Iterator[Fault]:
-        small = list(small_cases(spec.mask, shape.block_size))
+        small = list(small_cases(spec.mask, shape.block_size, limits.packs_more_keys))
         for case in dict.fromkeys([*small, *large_cases(spec.mask, shape.block_size, limits)]):
             features = shape.features | HostBatch.of(case.batch).features
             route = choose_route(kernel, shape, features, strict, self.faults)
@@ -98,13 +98,14 @@ class SelfCheck:
                 self.passed.add(question)
 
 
-def small_cases(mask: MaskRule, block_size: int | None) -> Iterator[LayerCase]:
+def small_cases(mask: MaskRule, block_size: int | None, packs_more_keys: bool = False) -> Iterator[LayerCase]:
+    limits = replace(_SMALL_LIMITS, packs_more_keys=packs_more_keys)
     # A span is wider than the small window only if the layer must run one that is wider than its own.
     is_wide = mask.clamp_spans or Feature.WIDE_SPANS in mask.features
     narrow = replace(mask, window=mask.window and SMALL_WINDOW, longest_span=15 if is_wide else SMALL_WINDOW)
-    yield from LayerCases(narrow, block_size, _SMALL_LIMITS).at_edges()
+    yield from LayerCases(narrow, block_size, limits).at_edges()
     if block_size or (mask.window or 0) < 256:  # packed keys are all rows too
-        yield from LayerCases(mask, block_size, _SMALL_LIMITS).at_window()
+        yield from LayerCases(mask, block_size, limits).at_window()
 
 
 def large_cases(mask: MaskRule, block_size: int | None, limits: Limits) -> Iterator[LayerCase]:

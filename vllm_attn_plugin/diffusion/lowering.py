@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.limits import Limits
 from vllm_attn_plugin.checks.route_table import LayerRoute, describe
 from vllm_attn_plugin.checks.self_check import SelfCheck
 from vllm_attn_plugin.diffusion.masks import ALL_KEYS, KeptKeys
@@ -61,7 +62,9 @@ class Router:
         return replace(layer, block_size=self.kernel.preferred_block_size)
 
     def _route(self, spec: LayerSpec, device: torch.device) -> Route:
-        return self.self_check.route(self.kernel, spec, device, self.strict)
+        return self.self_check.route(
+            self.kernel, spec, device, self.strict, limits=Limits(packs_more_keys=True)
+        )
 
 
 def lower(router: Router, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Planned:

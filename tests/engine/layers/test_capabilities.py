@@ -252,7 +252,9 @@ def test_every_claim_is_proved_as_adapted_to_vllm_ascend(configure, monkeypatch)
     from vllm_attn_plugin.platforms.ascend.backend import AscendBackend as backend
 
     # Its builder reads vllm-ascend's runner, so the plain one stands in, and must make the same claims.
-    assert not vars(backend.builder_class).keys() & capabilities(backend.builder_class)
+    # Its claim about graphs is proved on that runner, in `on_runner/check_graphs.py`.
+    own_claims = vars(backend.builder_class).keys() & capabilities(backend.builder_class)
+    assert own_claims == {"get_cudagraph_support"}
     monkeypatch.setattr(backend, "builder_class", PluginMetadataBuilder)
     monkeypatch.setattr("vllm_attn_plugin.engine.policy.Policy.backends", backend.__module__)
     monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
