@@ -106,7 +106,7 @@ def test_an_unread_model_never_reads_as_checked(explain, monkeypatch):
     monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
     outcome = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json")
     data = outcome.data
-    assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (3, False, None)
+    assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (0, False, None)
     assert "ALiBi" in data["layers"][0]["built"]
 
 

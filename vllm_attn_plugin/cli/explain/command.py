@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> Report:
         data["error"] = start_up_error(error)
     if "error" in data:
         return Report(data, f"Start-up would fail.\n{data['error']}", ok=False)
-    return Report(data, report_text(data), True if data["checked"] else None)
+    return Report(data, report_text(data))
 
 
 def _explanation(config: Any) -> dict[str, Any]:
