@@ -89,7 +89,7 @@ class _Trace:
             mask=MaskRule(),
             scores=ScoreOptions(terms.scale, alibi=terms.bias is not None),
             num_heads=heads,
-            num_kv_heads=getattr(module, "num_key_value_heads", heads),
+            num_kv_heads=getattr(module, "num_key_value_heads", getattr(module, "num_kv_heads", heads)),
             head_size=terms.head_size,
             value_size=terms.head_size,
             dtype=torch.bfloat16,
