@@ -53,7 +53,7 @@ class EagerPlan:
 
         # All that the checks of the tensors and the lowering depend on.
         given = tuple([option is not None for option in options])
-        kind = (query.shape, query.dtype, device, key.shape, key.dtype, key.device, given)
+        kind: tuple = (query.shape, query.dtype, device, key.shape, key.dtype, key.device, given)
         kind += (value.shape, value.dtype, value.device)
         if (known := self._checked.get(kind)) is None:
             arguments.check_tensors(query, key, value, paged=self.block_table is not None)

@@ -1,6 +1,7 @@
 """From a batch to a few calls of Intel's operator."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,7 +81,7 @@ def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_tabl
             pieces = _single_rows(pieces)
         parts = [pieces[part] for part in parts_of(len(pieces), batch.num_rows, block_table)]
         for part in parts:
-            options = steer(layer, part.band, part.query_lens) | {
+            options: dict[str, Any] = steer(layer, part.band, part.query_lens) | {
                 "cu_seqlens_q": to_device(starts_of(part.query_lens), layer.device),
                 "seqused_k": to_device(part.key_lens, layer.device),
                 "max_seqlen_k": int(part.key_lens.max()),

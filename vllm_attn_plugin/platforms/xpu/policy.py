@@ -145,7 +145,7 @@ def _xpu_refusal(spec: LayerSpec) -> str | None:
 def _best_kernel(spec: LayerSpec, reason: str) -> tuple[str, str]:
     if (cause := _xpu_refusal(spec)) is None:
         return _XPU.name, reason
-    fallback = next(fallbacks(_XPU, _DEVICE)).name if torch.xpu.is_available() else _XPU.fallback
+    fallback = next(fallbacks(_XPU, _DEVICE)).name if torch.xpu.is_available() else str(_XPU.fallback)
     return fallback, f"{reason}, and the xpu kernel cannot help: {cause}"
 
 
