@@ -151,3 +151,12 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
 def test_code_that_hangs_dies_or_raises(function, problem):
     with pytest.raises(IsolatedError, match=problem):
         run_isolated(function, 0.1 if "finish" in problem else 30)
+
+
+def test_a_config_in_a_class_of_vllms_own_is_read():
+    vllms = pytest.importorskip("vllm.transformers_utils.configs.kimi_linear")
+    own = transformers.KimiLinearConfig(num_hidden_layers=5)
+    config = vllms.KimiLinearConfig(**own.to_dict())
+    assert config.linear_attn_config is None  # which transformers' class cannot take
+    reading = reference.read_reference(config, "KimiLinearForCausalLM", False, 512)
+    assert (reading.problem, len(reading.layers)) == (None, 1)

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tests.sweep import configs, results
-from tests.sweep.reasons import REASONS
+from tests.sweep.reasons import NO_ATTENTION, REASONS
 
 MEANINGS = {
     "matches": "Its layers match its reference, and it gives transformers' answers. So does vLLM alone",
@@ -34,6 +34,7 @@ def render(finished):
         transformers=version("transformers"),
         architectures=len(defaults),
         ran=len({result.architecture for result in finished if result.served.agrees}),
+        attending=len(defaults) - sum(_reason(result.served.unread) == NO_ATTENTION for result in unread),
         read=len(defaults) - len(unread),
         unread=_by_reason({result.architecture: result.served.unread for result in unread}),
         outcomes="\n".join(f"| {status} | {counts[status]} | {text} |" for status, text in MEANINGS.items()),

@@ -1,9 +1,10 @@
 """What the docs page says in place of an error's own text. The first pattern that matches counts."""
 
+NO_ATTENTION = "It has no attention"
 REASONS = {
     # Why a reference is unread.
     "masks by hand|cannot be followed": "It is sparse: an indexer selects its keys as it runs",
-    "does not use transformers' attention": "It has no attention",
+    "does not use transformers' attention": NO_ATTENTION,
     "reference cannot be read: it raised": "Its reference raises under the tiny config",
     # Why a case did not run.
     "Sliding window for some but all": "vLLM rejects a Qwen2 language model with a window on some layers",

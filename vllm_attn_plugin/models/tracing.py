@@ -62,9 +62,15 @@ def _model_class(config: Any, architecture: str | None, trust_remote_code: bool)
     if model_class is None or config.model_type not in CONFIG_MAPPING_NAMES:
         lack = "--trust-remote-code is off" if remote else "the checkpoint brings no code"
         raise IsolatedError(f"transformers has no {architecture}, and {lack}")
-    # vLLM reads some checkpoints into classes of its own.
     own_class = getattr(transformers, CONFIG_MAPPING_NAMES[config.model_type])
-    return config if isinstance(config, own_class) else own_class.from_dict(config.to_dict()), model_class
+    return config if isinstance(config, own_class) else _converted(config, own_class), model_class
+
+
+def _converted(config: Any, own_class: Any) -> Any:
+    """vLLM reads some checkpoints into classes of its own, whose extra fields are None unless stated."""
+    known = inspect.signature(own_class.__init__).parameters
+    values = config.to_dict().items()
+    return own_class.from_dict({name: value for name, value in values if value is not None or name in known})
 
 
 def _restore_rope_by_layer_type(text_config: Any) -> None:
