@@ -31,6 +31,15 @@ def test_only_a_card_with_block_loads_gets_them(monkeypatch, block_loads, dtype,
             assert tile.launch_options().get("grf_mode") == grf_mode
 
 
+@pytest.mark.parametrize(
+    ("kv_dtype", "value_size", "descriptors"),
+    [(torch.float16, 32, True), (torch.float16, 24, False), (torch.float8_e5m2, 32, False)],
+)
+def test_rows_too_narrow_for_a_block_load_get_no_descriptors(kv_dtype, value_size, descriptors):
+    layer = LayerShape(torch.device("xpu"), torch.float16, kv_dtype, 8, 2, 64, value_size, 64)
+    assert {tile.descriptors for tile in intel_tiles.tiles_for(layer)} == {descriptors}
+
+
 @pytest.mark.parametrize(("head_size", "value_size"), [(80, 80), (320, 136)])
 def test_a_head_in_parts_gives_the_right_result(monkeypatch, head_size, value_size):
     """Under the interpreter, with a decode long enough to be split."""

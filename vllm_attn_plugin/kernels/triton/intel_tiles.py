@@ -14,6 +14,8 @@ from vllm_attn_plugin.kernels.triton.tile import Tile, Tiles
 _ROWS_PER_WARP = 8
 # With 256 registers each, an Xe core holds this many warps.
 _WARPS_PER_CORE = 32
+# A 2D block load is undefined on narrower rows, and the compiler cannot always see their width.
+_LEAST_ROW_BYTES = 64
 
 
 def _tile(rows: int, keys: int, warps: int | None = None) -> Tile:
@@ -23,7 +25,6 @@ def _tile(rows: int, keys: int, warps: int | None = None) -> Tile:
         keys,
         warps,
         stages=2,
-        descriptors=True,  # they become 2D block loads
         programs_per_unit=_WARPS_PER_CORE // warps,
         part_width=64,  # every warp holds all of a tile of keys. In parts, it need not do so at once
         merged_per_thread=4,
@@ -48,7 +49,7 @@ _HALF_PRECISION = {
     512: _masked(Tiles(_tile(32, 16), _flat(16))),  # ...or all, so these spill
 }
 # DPAS takes no float32. Without it, a few rows can be spread over many warps.
-_FLOAT32 = _tile(16, 16, warps=16)._replace(stages=1, descriptors=False, masks_all=True)
+_FLOAT32 = _tile(16, 16, warps=16)._replace(stages=1, masks_all=True)
 
 
 def suits(properties: Any) -> bool:
@@ -59,6 +60,12 @@ def suits(properties: Any) -> bool:
 def tiles_for(layer: LayerShape) -> Tiles:
     if layer.dtype == torch.float32:
         return Tiles(_FLOAT32, _FLOAT32)
+    # Descriptors become 2D block loads.
+    wide_enough = min(layer.head_size, layer.value_size) * layer.kv_dtype.itemsize >= _LEAST_ROW_BYTES
+    return Tiles(*(tile._replace(descriptors=wide_enough) for tile in _half_precision_tiles(layer)))
+
+
+def _half_precision_tiles(layer: LayerShape) -> Tiles:
     size = next(most for most in _HALF_PRECISION if max(layer.head_size, layer.value_size) <= most)
     tiles = _HALF_PRECISION[size]
     if layer.kv_dtype.itemsize == 1:  # keys are held twice while they are widened
