@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.platforms import current_platform
 from vllm.platforms.xpu import XPUPlatform
@@ -226,6 +227,8 @@ def test_a_turboquant_cache_is_refused_where_its_backend_would_be_wrong(
 )
 def test_a_turboquant_cache_is_allowed_where_it_meets_no_window(configure, options):
     needs_newest_wheel()
+    if "kv_cache_dtype_skip_layers" in options and vllm.__version__.startswith("0.30."):
+        pytest.skip("this vLLM takes only layers' numbers beside TurboQuant")
     (treatment,) = treatments(configure(models.MISTRAL, **TURBOQUANT, **options))
     assert (treatment.kernel, treatment.stock_faults) == (None, ())
 

@@ -80,6 +80,7 @@ def _stock_problems(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
             cure = "Use auto or fp8"
             if backend is stock.TURBOQUANT and spec.mask.window:
                 cure += ", or exempt windowed layers with --kv-cache-dtype-skip-layers sliding_window"
+                cure += ", which vLLM 0.30 rejects"
             problem = f"With --kv-cache-dtype {cache}, vLLM's {backend.name} backend {fault} on XPU. {cure}."
             yield refusal("xpu_cache_format", ValueError(problem))
         elif selected := _selected(config, spec):

@@ -77,7 +77,7 @@ def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> 
     # A model whose values are narrower than its keys names a Triton backend itself.
     if selected == "TRITON_ATTN" or is_float32 or spec.value_size != spec.head_size:
         return TRITON
-    if hook_forces_triton(config) or (is_batch_invariant() and "use_batch_invariant" in _platform_source()):
+    if hook_forces_triton(config) or is_batch_invariant():
         return TRITON
     if model.is_mm_prefix_lm:
         composite = "TRITON_FLASH_ATTN" in _platform_source() and spec.head_size in _COMPOSITE_HEAD_SIZES
