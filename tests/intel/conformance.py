@@ -59,7 +59,7 @@ def wrong_attention(case, dtype):
 
 
 def wrong_write(case, dtype):
-    inputs, slots = Inputs.of(case, dtype, CPU), torch.tensor([70, -1, 3])
+    inputs, slots = Inputs.of(case, dtype, CPU), torch.tensor([case.block_size + 6, -1, 3])
     rows = torch.randn(2, 3, case.kv_heads, case.head_size, generator=torch.Generator().manual_seed(0)).to(
         dtype
     )
