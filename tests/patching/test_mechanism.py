@@ -15,6 +15,7 @@ from vllm_attn_plugin.entry_points import register
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import PatchError, wrap
 
+SCHEDULER_PATCHES = 2  # those that wrap its constructor
 MODELS = ("vllm.model_executor.models.diffusion_gemma", "vllm.models.deepseek_v41")
 STATED = dict.fromkeys(("purpose", "reason", "scope", "exit"), "")
 
@@ -92,7 +93,7 @@ def test_a_patch_reaches_under_another_plugins_subclass(monkeypatch):
     unpatch(monkeypatch, stock, "__init__")
     monkeypatch.setattr(scheduler, "Scheduler", type("Theirs", (stock,), {}))
     register()
-    assert len(stock.__init__._vllm_attn_plugin_wrappers) == 1
+    assert len(stock.__init__._vllm_attn_plugin_wrappers) == SCHEDULER_PATCHES
 
 
 def test_loading_the_plugin_again_changes_nothing():
@@ -124,4 +125,9 @@ def test_a_spawned_worker_gets_the_backend_and_the_patches_but_no_model(monkeypa
     monkeypatch.setenv("VLLM_PLUGINS", "vllm_attn_plugin")
     backend = pickle.dumps(AttentionBackendEnum["PLUGIN_TORCH"])
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        assert worker.submit(start_like_a_worker, backend).result() == ("PLUGIN_TORCH", [], False, 1)
+        assert worker.submit(start_like_a_worker, backend).result() == (
+            "PLUGIN_TORCH",
+            [],
+            False,
+            SCHEDULER_PATCHES,
+        )
