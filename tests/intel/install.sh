@@ -15,7 +15,8 @@ tools=$(realpath "$1") uv=$2 python=$3
 # The offline compiler. Only Debian sid's knows Battlemage, and it runs on sid's own C library.
 mkdir -p "$tools/apt/lists/partial" "$tools/apt/archives/partial"
 : > "$tools/apt/status"
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${DEBIAN_MIRROR:-http://deb.debian.org/debian} sid main" \
+mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | head -n 1)}
+echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:?apt has no Debian mirror, so set DEBIAN_MIRROR} sid main" \
     > "$tools/apt/sources.list"
 private_apt() {
     apt-get -qq -o Dir::State="$tools/apt" -o Dir::State::status="$tools/apt/status" -o Dir::Cache="$tools/apt" \
