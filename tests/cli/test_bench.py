@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from vllm_attn_plugin.cli.bench import attention, command, timing
+from vllm_attn_plugin.cli.bench import attention, command, engine, timing
 from vllm_attn_plugin.cli.bench.contest import Contest, Peer, Workload
 from vllm_attn_plugin.cli.bench.problem import Shape, prompt
 
@@ -51,3 +51,28 @@ def test_workloads_are_listed_and_matched_by_pattern(cli):
     assert {"one-image", "serving-step", "short-16"} <= set(cli("bench", "--list").out.split())
     results = cli("bench", "--json", "metadata-*e").data["results"]
     assert [(result["workload"], result["skipped"]) for result in results] == [("metadata-decode", None)]
+
+
+class ScriptedEngine:
+    """Each run takes the next of `runs`: the seconds of its turns."""
+
+    def __init__(self, name, runs, order):
+        self.name, self.runs, self.order = name, iter(runs), order
+
+    def begin(self, requests):
+        self.turns = iter(next(self.runs))
+
+    def advance(self, steps):
+        if (seconds := next(self.turns, None)) is not None:
+            self.order.append(self.name)
+        return seconds
+
+
+def test_engines_alternate_within_a_run_and_a_stall_in_each_run_does_not_count(monkeypatch):
+    monkeypatch.setattr(engine, "SECONDS", 0)
+    order = []
+    ours = ScriptedEngine("o", [[9, 2, 3], [1, 9, 3], [1, 2, 9]], order)
+    stock = ScriptedEngine("s", [[4, 5]] * 3, order)
+    result = engine._in_turns(engine.WORKLOADS[0], ours, stock)
+    assert (result.ms, result.peers[0].ms, result.peers[0].ratio) == (6000, 9000, 1.5)
+    assert "".join(order) == "ososo" + "sosoo" + "ososo"

@@ -1,10 +1,12 @@
 """The attention impl: it holds a layer's spec and route, and runs each step's lowering."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
@@ -153,9 +155,8 @@ class PluginImpl(AttentionImpl[Step]):
         if self.spec.cached:
             key, value = self.split_cache(kv_cache)
         scoring, rows = self.scoring(layer), attn_metadata.batch.num_rows
-        lowering = attn_metadata.lowering(
-            self.spec.mask, LayerShape.of(query, key, value, scoring), self.route
-        )
+        shape = LayerShape.of(query, key, value, scoring)
+        lowering = attn_metadata.lowering(self.spec.mask, shape, self.route, _steps_of_this_pass())
         result = output
         if attn_metadata.batch.query_lens_vary:  # only the device knows where the padding starts
             output.zero_()
@@ -166,3 +167,8 @@ class PluginImpl(AttentionImpl[Step]):
                 key, value = key[:rows], value[:rows]
         lowering.run(Operands(query, key, value, result, scoring))
         return output
+
+
+def _steps_of_this_pass() -> Iterator[Step]:
+    if is_forward_context_available() and isinstance(by_layer := get_forward_context().attn_metadata, dict):
+        yield from (each for each in by_layer.values() if isinstance(each, Step))

@@ -1,7 +1,9 @@
 """One step's metadata, and its lowerings. It needs no vLLM, so the benchmark can time it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,9 +17,46 @@ from vllm_attn_plugin.visibility.batch import Ints
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 
+class Lengths(NamedTuple):
+    """A step's sequences, as vLLM gives them. Each array may go on beyond the last."""
+
+    sequences: int
+    host_starts: Ints  # this and the next are copies, as vLLM rewrites its own
+    key_bounds: Ints
+    bounds_are_exact: bool
+    most_keys: int
+    query_starts: torch.Tensor
+    key_lens: torch.Tensor
+    causal: bool | torch.Tensor
+    prefix: torch.Tensor | None
+
+    def batch(self) -> DeviceBatch:
+        count = self.sequences
+        starts = self.host_starts[: count + 1].astype(np.int64)
+        return DeviceBatch(
+            query_lens=starts[1:] - starts[:-1],
+            query_starts=self.query_starts[: count + 1],
+            key_lens=self.key_lens[:count],
+            key_bounds=self.key_bounds[:count].astype(np.int64),
+            bounds_are_exact=self.bounds_are_exact,
+            most_keys=self.most_keys,
+            causal=self.causal[:count] if isinstance(self.causal, torch.Tensor) else bool(self.causal),
+            prefix=self.prefix,
+        )
+
+    def are_those_of(self, other: "Lengths") -> bool:
+        """Within one pass of the model, the same tensors hold the same numbers."""
+        return self.sequences == other.sequences and all(
+            getattr(self, name) is getattr(other, name)
+            for name in ("query_starts", "key_lens", "causal", "prefix")
+        )
+
+
 @dataclass
 class Step:
-    batch: DeviceBatch  # without what differs between layers: the window and the spans
+    """What the layers of one cache group share."""
+
+    lengths: Lengths
     block_table: torch.Tensor
     # vLLM's cross attention writes this field, and Gemma 4 clears the next for its full layers.
     slot_mapping: torch.Tensor
@@ -25,34 +64,46 @@ class Step:
     _lowerings: dict[tuple, Lowering] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, common: Any, bounds_are_exact: bool = True, prefix: torch.Tensor | None = None) -> "Step":
+    def of(cls, common: Any, bounds_are_exact: bool = True, prefix: torch.Tensor | None = None) -> Self:
         """From vLLM's `CommonAttentionMetadata`, without waiting for the device."""
-        count = common.num_reqs
+        count, most_keys = common.num_reqs, common.max_seq_len
         if common.seq_lens_cpu_upper_bound is None:
-            key_bounds, bounds_are_exact = np.full(count, common.max_seq_len), False
+            key_bounds, bounds_are_exact = np.full(count, most_keys), False
         else:
-            key_bounds = common.seq_lens_cpu_upper_bound.numpy()[:count].astype(np.int64)
-        starts = common.query_start_loc_cpu.numpy()[: count + 1].astype(np.int64)
-        batch = DeviceBatch(
-            query_lens=starts[1:] - starts[:-1],
-            query_starts=common.query_start_loc[: count + 1],
-            key_lens=common.seq_lens[:count],
-            key_bounds=key_bounds,
-            bounds_are_exact=bounds_are_exact,
-            most_keys=common.max_seq_len,
-            causal=common.causal[:count] if isinstance(common.causal, torch.Tensor) else bool(common.causal),
-            prefix=prefix,
+            key_bounds = common.seq_lens_cpu_upper_bound.numpy().copy()
+        lengths = Lengths(
+            *(count, common.query_start_loc_cpu.numpy().copy(), key_bounds, bounds_are_exact, most_keys),
+            *(common.query_start_loc, common.seq_lens, common.causal, prefix),
         )
-        spans = _spans(common.mm_req_doc_ranges, key_bounds)
-        return cls(batch, common.block_table_tensor, common.slot_mapping, spans)
+        spans = _spans(common.mm_req_doc_ranges, key_bounds) if common.mm_req_doc_ranges else None
+        return cls(lengths, common.block_table_tensor, common.slot_mapping, spans)
 
-    def lowering(self, mask: MaskRule, shape: LayerShape, route: Route) -> Lowering:
-        """Made when the first layer of this kind asks."""
+    @cached_property
+    def batch(self) -> DeviceBatch:
+        """Without what differs between layers: the window and the spans. A graph's replay never asks."""
+        return self.lengths.batch()
+
+    def lowering(
+        self, mask: MaskRule, shape: LayerShape, route: Route, others: Iterable["Step"] = ()
+    ) -> Lowering:
+        """Made when the first layer of this kind asks, unless one of the pass's `others` can lend it."""
         kind = (mask, shape, route.asked, self.mm_prefix_range is None)
         if (known := self._lowerings.get(kind)) is None:
             table = self.block_table if shape.paged else None
-            known = self._lowerings[kind] = route.lower(self._batch_for(mask, shape.paged), shape, table)
+            known = self._borrowed(kind, others) if shape.paged else None
+            known = self._lowerings[kind] = known or route.lower(
+                self._batch_for(mask, shape.paged), shape, table
+            )
         return known
+
+    def _borrowed(self, kind: tuple, others: Iterable["Step"]) -> Lowering | None:
+        """Cache groups mostly differ only in their block tables."""
+        spans = self.mm_prefix_range
+        for other in others:
+            if (theirs := other._lowerings.get(kind)) and self.lengths.are_those_of(other.lengths):
+                same_spans = spans is None or np.array_equal(spans, other.mm_prefix_range)  # type: ignore[arg-type]
+                return theirs.with_table(self.block_table) if same_spans else None
+        return None
 
     def _batch_for(self, mask: MaskRule, paged: bool) -> DeviceBatch:
         batch, changes = self.batch, dict[str, Any](window=mask.window)
@@ -65,11 +116,9 @@ class Step:
         return replace(batch, **changes)
 
 
-def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]] | None, key_lens: Ints) -> Ints | None:
+def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]], key_lens: Ints) -> Ints | None:
     """vLLM lists all of a request's spans, those of chunks still to come too."""
-    listed = [
-        (row, start, end + 1) for row, ranges in (inclusive_ranges or {}).items() for start, end in ranges
-    ]
+    listed = [(row, start, end + 1) for row, ranges in inclusive_ranges.items() for start, end in ranges]
     if not listed:
         return None
     spans = np.array(sorted(listed), np.int64)

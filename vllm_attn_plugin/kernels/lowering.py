@@ -28,6 +28,10 @@ class Lowering(ABC):
         """Whether a run now would be right, even if the caller has written to `block_table` meanwhile."""
         return False
 
+    def with_table(self, block_table: torch.Tensor) -> "Lowering | None":
+        """The same work over other pages, or None if that takes lowering the batch again."""
+        return None
+
 
 @dataclass(frozen=True)
 class NoKeys(Lowering):

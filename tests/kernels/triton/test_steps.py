@@ -1,6 +1,8 @@
 """A plan follows the engine's device tensors: replayed in a GPU's graph, or rerun by the interpreter."""
 
+from copy import copy
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,10 +23,10 @@ SEQUENCES, BLOCK, BLOCKS, HEAD_SIZE = 4, 16, 80, 64
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def run(step, operands, window=None):
+def run(step, operands, window=None, others=()):
     mask, shape = MaskRule(window=window), LayerShape.of(*operands[:3], operands.scoring)
     route = choose_route(get_kernel("triton"), shape, mask.features, strict=True)
-    step.lowering(mask, shape, route).run(operands)
+    step.lowering(mask, shape, route, others).run(operands)
 
 
 def captured(layer, device):
@@ -107,6 +109,50 @@ def test_a_replay_sees_new_fp8_scales(device):
     replay()
     assert mismatch(out, inputs.reference()) is None
     assert stored.float()[:, 0, 0, 0, 0].tolist() == [3 / inputs.scoring.k_scale, 3 / inputs.scoring.v_scale]
+
+
+@pytest.mark.parametrize(
+    ("second_batch", "own_fields", "lowerings"),
+    [
+        ((Visibility(9, 70), Visibility(1, 40)), (), 1),
+        ((Visibility(9, 50), Visibility(1, 30)), ("seq_lens",), 2),
+        ((Visibility(4, 70), Visibility(6, 40)), ("query_start_loc", "query_start_loc_cpu"), 2),
+        ((Visibility(9, 70, causal=False), Visibility(1, 40, causal=False)), ("causal",), 2),
+        ((Visibility(9, 70, spans=[(65, 70)]), Visibility(1, 40)), ("mm_req_doc_ranges",), 2),
+    ],
+    ids=["tables", "keys", "queries", "flags", "spans"],
+)
+def test_cache_groups_share_a_lowering_if_only_their_tables_differ(
+    device, monkeypatch, second_batch, own_fields, lowerings
+):
+    spans = [(62, 66)] if second_batch[0].spans else []
+    first, second = (
+        Inputs.of(Case("", batch, layout="paged", block_size=BLOCK), torch.float16, device)
+        for batch in ((Visibility(9, 70, spans=spans), Visibility(1, 40)), second_batch)
+    )
+    blocks = len(second.key)
+    second = replace(second, key=second.key.flip(0), value=second.value.flip(0))
+    common, own = (common_metadata(each.case.batch, BLOCK, device) for each in (first, second))
+    common.block_table_tensor, own.causal = first.block_table, second_batch[0].causal
+    other = copy(common)
+    other.block_table_tensor = blocks - 1 - second.block_table
+    vars(other).update({name: getattr(own, name) for name in own_fields})
+    lower = Mock(wraps=get_kernel("triton").lower)
+    monkeypatch.setattr(get_kernel("triton"), "lower", lower)
+
+    steps = [Step.of(common), Step.of(other)]
+    for step, inputs in zip(steps, (first, second), strict=True):
+        run(step, operands := inputs.operands(), others=steps)
+        assert mismatch(operands.out, inputs.reference()) is None
+    assert lower.call_count == lowerings
+
+
+def test_a_step_keeps_its_lengths_when_the_engine_rewrites_its_own():
+    common = common_metadata((Visibility(3, 70), Visibility(1, 40)), BLOCK, torch.device("cpu"))
+    step = Step.of(common)
+    common.query_start_loc_cpu.zero_()
+    common.seq_lens_cpu_upper_bound.zero_()
+    assert (step.batch.query_lens.tolist(), step.batch.key_bounds.tolist()) == ([3, 1], [70, 40])
 
 
 SHAPES = [

@@ -1,6 +1,7 @@
 """The whole engine on a GPU, compiled and with graphs: on our kernel, and on vLLM's own Triton backend."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
@@ -15,8 +16,10 @@ from vllm_attn_plugin.cli.bench.timing import PeerResult, Result
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
 
-# A cell takes the fewest turns, and then more until its seconds are spent.
-FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 9, 2
+# A cell takes the fewest runs, and then more until its seconds are spent.
+FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 15, 5
+# A host's speed can wander within a second, so the engines alternate more often than that.
+STEPS_PER_TURN = 16
 
 
 def _model(model_type: str, architecture: str, sizes: tuple[int, ...], window: int | None = None) -> Model:
@@ -79,13 +82,30 @@ def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -
 
 
 def _in_turns(cell: Cell, ours: EngineProcess, stock: EngineProcess) -> Result:
-    times: dict[EngineProcess, list[float]] = {ours: [], stock: []}
+    runs: list[dict[EngineProcess, list[float]]] = []
     deadline = time.monotonic() + SECONDS
     try:
-        while (turn := len(times[ours])) < (MOST_TURNS if time.monotonic() < deadline else FEWEST_TURNS):
-            for engine in (stock, ours) if turn % 2 else (ours, stock):
-                times[engine].append(1000 * engine.seconds(LOADS[cell.load]))
+        while len(runs) < (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
+            runs.append(_run(LOADS[cell.load], (stock, ours) if len(runs) % 2 else (ours, stock)))
+        # Every run takes the same steps, so each turn has a median.
+        ms, stock_ms = (
+            1000 * sum(map(median, zip(*(run[engine] for run in runs), strict=True)))
+            for engine in (ours, stock)
+        )
     except Exception as error:  # one model's engine that cannot start must not end the run
         return Result(cell.name, skipped=one_line(error))
-    ms, stock_ms = median(times[ours]), median(times[stock])
     return Result(cell.name, ms, peers=[PeerResult(STOCK, stock_ms, stock_ms / ms)])
+
+
+def _run(requests: Requests, engines: Sequence[EngineProcess]) -> dict[EngineProcess, list[float]]:
+    """The seconds of each engine's turns."""
+    turns: dict[EngineProcess, list[float]] = {engine: [] for engine in engines}
+    for engine in engines:
+        engine.begin(requests)
+    busy = deque(engines)
+    while busy:
+        engine = busy.popleft()
+        if (seconds := engine.advance(STEPS_PER_TURN)) is not None:
+            turns[engine].append(seconds)
+            busy.append(engine)
+    return turns

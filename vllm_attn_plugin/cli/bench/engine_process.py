@@ -40,9 +40,13 @@ class EngineProcess:
         self._pool = ProcessPoolExecutor(1, get_context("spawn"))
         self.started = self._pool.submit(_start, model, backend)
 
-    def seconds(self, requests: Requests) -> float:
+    def begin(self, requests: Requests) -> None:
         self.started.result()
-        return self._pool.submit(_generate, requests).result()
+        self._pool.submit(_begin, requests).result()
+
+    def advance(self, steps: int) -> float | None:
+        """The seconds that this many more steps take, or None once every request is answered."""
+        return self._pool.submit(_advance, steps).result()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)  # each takes seconds, so let them overlap
@@ -78,14 +82,27 @@ def _start(model: Model, backend: str) -> None:
         )
         # The stock backend compiles programs as it first meets these shapes.
         for requests in (((128, 4),), ((100, 4),) * 128, ((9000, 4), (17, 8))):
-            _generate(requests)
+            _begin(requests)
+            _llm.wait_for_completion(use_tqdm=False)
+    # Engines share one core, so that whatever slows it slows them alike.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-def _generate(requests: Requests) -> float:
+def _begin(requests: Requests) -> None:
     random, vllm = torch.Generator().manual_seed(0), load_vllm()
     prompts = [torch.randint(10, 30_000, (length,), generator=random).tolist() for length, _ in requests]
     greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
     sampling = [vllm.SamplingParams(max_tokens=count, **greedy) for _, count in requests]
+    _llm.enqueue([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+
+
+def _advance(steps: int) -> float | None:
+    engine = _llm.llm_engine
+    if not engine.has_unfinished_requests():
+        return None
     start = time.perf_counter()
-    _llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    while steps and engine.has_unfinished_requests():
+        engine.step()
+        steps -= 1
+    torch.accelerator.synchronize()  # what is still queued must not run in the other engine's turn
     return time.perf_counter() - start

@@ -1,6 +1,6 @@
 """Binds a schedule and a layer's tensors to the device program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,6 +112,10 @@ class Launches(Lowering):
         # A table on the host has its contents checked, and a graph must hold all that it reads.
         in_place = block_table is None or (block_table is self.rule.table and not block_table.is_cpu)
         return in_place and not self.queue.capturing and Queue.current(self.layer.device) == self.queue
+
+    def with_table(self, block_table: torch.Tensor) -> "Launches | None":
+        rule = self.rule._replace(table=block_table, table_row=block_table.stride(0))
+        return replace(self, rule=rule) if block_table.stride(1) == 1 else None
 
     def run(self, operands: Operands) -> None:
         (query, key, value, out, scoring), layer, rule = operands, self.layer, self.rule

@@ -1,6 +1,6 @@
 """A step under vllm-ascend: what its runner reads from one, and how one is captured in a full graph."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,9 +36,11 @@ class NpuStep(Step):
     def num_prefills(self) -> int:
         return len(self.batch) - self.num_decodes
 
-    def lowering(self, mask: MaskRule, shape: LayerShape, route: Route) -> Lowering:
+    def lowering(
+        self, mask: MaskRule, shape: LayerShape, route: Route, others: Iterable[Step] = ()
+    ) -> Lowering:
         if self.graph is None:
-            return super().lowering(mask, shape, route)
+            return super().lowering(mask, shape, route, others)
         # What a warm-up lowered would be missing from the graph.
         kind = (mask.window, shape, torch.npu.is_current_stream_capturing())  # type: ignore[attr-defined]
         if kind not in self._captured:

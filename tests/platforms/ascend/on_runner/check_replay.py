@@ -9,11 +9,10 @@ from vllm_ascend.compilation.updatable_graph import ContextSource, UpdatableGrap
 
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
+from vllm_attn_plugin.cli.bench.metadata import common_metadata
 from vllm_attn_plugin.kernels.ascend.graphs import rewrite_tilings
 from vllm_attn_plugin.models.spec import MaskRule
 from vllm_attn_plugin.platforms.ascend.step import AclGraph, LengthsProvider, NpuStep
-from vllm_attn_plugin.visibility.batch import HostBatch
-from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 CPU = torch.device("cpu")
 SEQUENCES, BLOCKS, LAYER = 4, 8, "layers.0.attn"
@@ -28,8 +27,8 @@ class Runner:
         pages = torch.zeros(BLOCKS, 2, *dummy.key.shape[1:], dtype=torch.float16)
         self.operands = dummy.operands()._replace(key=pages[:, 0], value=pages[:, 1])
         self.table = torch.zeros(SEQUENCES, 3, dtype=torch.int32)
-        self.batch = DeviceBatch.of(HostBatch.of(dummy.case.batch), CPU)
-        step, self.graph = NpuStep(self.batch, self.table, None, None, graph=self.seam), UpdatableGraph()
+        step, self.graph = self.step(dummy), UpdatableGraph()
+        step.graph, self.batch = self.seam, step.batch
         self.forward(step)
         with torch.npu.graph(self.graph):
             self.forward(step)
@@ -37,6 +36,9 @@ class Runner:
     def inputs(self, key_lens):
         batch = tuple(Visibility(self.rows, length, window=self.window) for length in key_lens)
         return Inputs.of(replace(self.case, batch=batch), torch.float16, CPU, FINITE_POISON)
+
+    def step(self, inputs):
+        return replace(NpuStep.of(common_metadata(inputs.case.batch, 128, CPU)), block_table=self.table)
 
     def forward(self, step):
         for _ in range(2):
@@ -49,7 +51,7 @@ class Runner:
             getattr(self.operands, name)[: len(getattr(inputs, name))] = getattr(inputs, name)
         self.table.zero_()[:count, : inputs.block_table.shape[1]] = inputs.block_table
         self.batch.key_lens.zero_()[:count] = torch.tensor(key_lens)
-        step = NpuStep(DeviceBatch.of(HostBatch.of(inputs.case.batch), CPU), self.table, None, None)
+        step = self.step(inputs)
         rewrite_tilings(self.seam.tilings, step.batch)
         tasks = self.graph.resolve_tasks(ContextSource({LAYER: step}))
         self.graph.replay()
