@@ -7,6 +7,7 @@ import torch
 
 from vllm_attn_plugin.cli.bench import attention, command, engine, timing
 from vllm_attn_plugin.cli.bench.contest import Contest, Peer, Workload
+from vllm_attn_plugin.cli.bench.engine_process import busy_ns
 from vllm_attn_plugin.cli.bench.problem import Shape, prompt
 
 
@@ -73,6 +74,12 @@ def test_engines_alternate_within_a_run_and_a_stall_in_each_run_does_not_count(m
     order = []
     ours = ScriptedEngine("o", [[9, 2, 3], [1, 9, 3], [1, 2, 9]], order)
     stock = ScriptedEngine("s", [[4, 5]] * 3, order)
-    result = engine._in_turns(engine.WORKLOADS[0], ours, stock)
+    result = engine._measured(engine.WORKLOADS[0], ours, stock)
     assert (result.ms, result.peers[0].ms, result.peers[0].ratio) == (6000, 9000, 1.5)
     assert "".join(order) == "ososo" + "sosoo" + "ososo"
+
+
+def test_device_time_counts_overlaps_once_and_short_gaps_but_no_wait_for_the_host():
+    assert busy_ns([(50_000, 50_007), (0, 100), (20, 40), (90, 200), (1200, 1300)]) == 1307
+    with pytest.raises(RuntimeError, match="no work"):
+        busy_ns([])

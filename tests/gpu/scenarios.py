@@ -150,7 +150,7 @@ def images(build, marker, limits, folder, **options):
         {"prompt": prompt, "multi_modal_data": {"image": [*map(tiny_models.noise_image, seeds)]}}
         for prompt, seeds in (
             (f"w1 w2 w3 {marker} w4 w5 {marker} w6 w7", (1, 2)),
-            (f"{marker} w9", (4,)),
+            (f"{marker} w9 w9 w1 w2 w3 w9", (4,)),  # n-grams guess wrong when the model repeats w9
             (f"{text(900)} {marker} {text(40)}", (5,)),
             (f"{text(246)} {marker} {text(6)}", (3,)),
             (f"{text(246)} {marker} {text(6, 50)}", (3,)),  # the cached blocks end inside its image

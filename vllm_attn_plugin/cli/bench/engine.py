@@ -17,7 +17,7 @@ from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
 
 # A cell takes the fewest runs, and then more until its seconds are spent.
-FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 15, 5
+FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 15, 3
 # A host's speed can wander within a second, so the engines alternate more often than that.
 STEPS_PER_TURN = 16
 
@@ -50,14 +50,15 @@ LOADS: dict[str, Requests] = {
 class Cell(NamedTuple):
     model: str
     load: str
+    device_only: bool  # the device's time alone, which a slow host cannot hide
     default_on: str = "none"
 
     @property
     def name(self) -> str:
-        return f"engine-{self.model}-{self.load}"
+        return f"engine-{'device-' * self.device_only}{self.model}-{self.load}"
 
 
-WORKLOADS = tuple(Cell(model, load) for model in MODELS for load in LOADS)
+WORKLOADS = tuple(Cell(model, load, only) for only in (False, True) for model in MODELS for load in LOADS)
 
 
 def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -> Iterator[Result]:
@@ -74,27 +75,32 @@ def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -
         }
         progress(f"Starting {len(engines)} engines...")
         wait(engine.started for engine in engines.values())
-        for number, cell in enumerate(cells, 1):
-            result = _in_turns(cell, engines[cell.model, kernel.name], engines[cell.model, STOCK])
+        # A process that has been profiled launches more slowly ever after.
+        for number, cell in enumerate(sorted(cells, key=lambda cell: cell.device_only), 1):
+            result = _measured(cell, engines[cell.model, kernel.name], engines[cell.model, STOCK])
             ratios = "".join(f": {result.ms:.1f} ms, {peer.ratio:.3f}x" for peer in result.peers)
             progress(f"[{number}/{len(cells)}] {cell.name}{ratios}")
             yield result
 
 
-def _in_turns(cell: Cell, ours: EngineProcess, stock: EngineProcess) -> Result:
-    runs: list[dict[EngineProcess, list[float]]] = []
-    deadline = time.monotonic() + SECONDS
+def _measured(cell: Cell, ours: EngineProcess, stock: EngineProcess) -> Result:
     try:
-        while len(runs) < (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
-            runs.append(_run(LOADS[cell.load], (stock, ours) if len(runs) % 2 else (ours, stock)))
-        # Every run takes the same steps, so each turn has a median.
-        ms, stock_ms = (
-            1000 * sum(map(median, zip(*(run[engine] for run in runs), strict=True)))
-            for engine in (ours, stock)
-        )
+        ms, stock_ms = (1000 * each for each in _seconds(cell, (ours, stock)))
     except Exception as error:  # one model's engine that cannot start must not end the run
         return Result(cell.name, skipped=one_line(error))
     return Result(cell.name, ms, peers=[PeerResult(STOCK, stock_ms, stock_ms / ms)])
+
+
+def _seconds(cell: Cell, engines: Sequence[EngineProcess]) -> list[float]:
+    requests = LOADS[cell.load]
+    if cell.device_only:
+        return [engine.device_seconds(requests) for engine in engines]
+    runs: list[dict[EngineProcess, list[float]]] = []
+    deadline = time.monotonic() + SECONDS
+    while len(runs) < (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
+        runs.append(_run(requests, engines[::-1] if len(runs) % 2 else engines))
+    # Every run takes the same steps, so each turn has a median.
+    return [sum(map(median, zip(*(run[engine] for run in runs), strict=True))) for engine in engines]
 
 
 def _run(requests: Requests, engines: Sequence[EngineProcess]) -> dict[EngineProcess, list[float]]:

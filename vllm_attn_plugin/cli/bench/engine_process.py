@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from math import prod
 from multiprocessing import get_context
@@ -9,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import DeviceType, profiler
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.machine import load_vllm
@@ -17,6 +19,8 @@ STOCK = "TRITON_ATTN"
 LONGEST = 32768
 # Enough for the largest workload, so that no request waits or is preempted.
 CACHED_TOKENS = 150_000
+# Shorter gaps between kernels are the device's own, as between the nodes of a graph.
+HOST_WAIT_NS = 5000
 
 
 class Model(NamedTuple):
@@ -47,6 +51,11 @@ class EngineProcess:
     def advance(self, steps: int) -> float | None:
         """The seconds that this many more steps take, or None once every request is answered."""
         return self._pool.submit(_advance, steps).result()
+
+    def device_seconds(self, requests: Requests) -> float:
+        """How long the device works on the requests, without its waits for the host."""
+        self.begin(requests)
+        return self._pool.submit(_traced_rest).result()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)  # each takes seconds, so let them overlap
@@ -106,3 +115,23 @@ def _advance(steps: int) -> float | None:
         steps -= 1
     torch.accelerator.synchronize()  # what is still queued must not run in the other engine's turn
     return time.perf_counter() - start
+
+
+def _traced_rest() -> float:
+    device = _llm.llm_engine.vllm_config.device_config.device_type
+    with profiler.profile(use_device=device, use_cpu=False, use_kineto=True) as trace:
+        _llm.wait_for_completion(use_tqdm=False)
+    events = (each for each in trace.kineto_results.events() if each.device_type() != DeviceType.CPU)
+    return busy_ns((each.start_ns(), each.end_ns()) for each in events) / 1e9
+
+
+def busy_ns(kernels: Iterable[tuple[int, int]]) -> int:
+    """From each kernel's start and end. They may overlap."""
+    ordered = sorted(kernels)
+    if not ordered:
+        raise RuntimeError("the profiler saw no work on the device")
+    busy, reached = 0, ordered[0][0]
+    for start, end in ordered:
+        busy += max(end - (start if start - reached >= HOST_WAIT_NS else reached), 0)
+        reached = max(reached, end)
+    return busy

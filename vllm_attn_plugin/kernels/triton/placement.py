@@ -8,6 +8,7 @@ import triton.language as tl
 
 # Fewer whole tiles than this are not worth starting a second loop for.
 MIN_WHOLE_TILES = tl.constexpr(2)
+SHORT_RUN_TILES = tl.constexpr(8)
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def locate(batch, AFRESH: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def share_of_keys(place, rule, C: tl.constexpr):
-    """Which keys any row sees, which tiles of them this program takes, and how many programs take some.
+    """Which keys any row sees, this program's tiles of them, the count of all tiles, and a share of that.
 
     Tiles are numbered without the `gap` between the prefix and the interval.
     """
@@ -65,13 +66,16 @@ def share_of_keys(place, rule, C: tl.constexpr):
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, tiles)
 
-    # A steady reference comes from the masked tiles. With them goes the first whole one, which gives
-    # every row some scores, and holds the key that many models weigh most.
-    first_whole = tl.maximum(tl.cdiv(all_lo, C.keys) - gap, begin) + C.steady
+    first_whole = tl.maximum(tl.cdiv(all_lo, C.keys) - gap, begin)
     whole = tl.minimum(all_hi // C.keys - gap, end) - first_whole
+    if C.steady:
+        # The reference comes from the masked tiles, so the first whole one joins them if there are none.
+        # It also holds the key that many models weigh most, which a long run should not be redone for.
+        joins = ((whole >= end - begin) | (whole > SHORT_RUN_TILES)).to(tl.int32)
+        first_whole, whole = first_whole + joins, whole - joins
     whole = tl.where((whole < MIN_WHOLE_TILES) | C.masks_all, 0, whole)
     order = (begin, end, first_whole, whole, prefix_tiles, gap)
-    return (any_prefix, any_lo, any_hi), order, tl.maximum(tl.cdiv(tiles, share), 1)
+    return (any_prefix, any_lo, any_hi), order, tl.maximum(tiles, 1), share
 
 
 @triton.jit

@@ -42,8 +42,8 @@ def attend_tile(
         k_scale = tl.load(device_k_scale, scales_on_device != 0, k_scale)
         v_scale = tl.load(device_v_scale, scales_on_device != 0, v_scale)
     place, sequence, key_start, rule = locate(batch, False, C)
-    extent, order, used = share_of_keys(place, rule, C)
-    if (live_rows(place, C) <= 0) | (tl.program_id(1) >= used):
+    extent, order, tiles, share = share_of_keys(place, rule, C)
+    if (live_rows(place, C) <= 0) | (order[0] >= tiles):
         return
 
     key += place[1].to(tl.int64) * k_head + tl.cast(key_start, tl.int64) * k_stride
@@ -69,7 +69,7 @@ def attend_tile(
             state = lagging_tiles(state, q, source, scoring, begin, end, C)
         # Remembering these through the loops would push the loops' own numbers out of registers.
         place, sequence, key_start, rule = locate(batch, True, C)
-        extent, order, used = share_of_keys(place, rule, C)
+        extent, order, tiles, share = share_of_keys(place, rule, C)
         if C.steady:  # noqa: SIM102 (decided when compiling)
             if whole > 0:  # noqa: SIM102 (spares most short tiles the reduction)
                 if overflowed(state, C):
@@ -83,12 +83,12 @@ def attend_tile(
     result, target = scaled(acc, 1 / total, C), (out, out_token, out_head, out_dim)
     if is_fp8:  # apart, as a steady total may take most of float32's range
         result = scaled(result, tl.full([C.rows], v_scale, tl.float32), C)
-    if used == 1:
+    if tiles <= share:
         for part in tl.static_range(tl.constexpr(C.v.parts)):
             dims = part * C.v.width + tl.arange(0, C.v.width)
             store_result(target, result[part], tl.arange(0, C.rows), dims, place, C)
     else:
-        contribute(target, result, top + tl.log2(total), partials, arrivals, used, place, C)
+        contribute(target, result, top + tl.log2(total), partials, arrivals, tl.cdiv(tiles, share), place, C)
 
 
 @triton.jit

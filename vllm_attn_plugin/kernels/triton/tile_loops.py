@@ -117,9 +117,13 @@ def lagging_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
 @triton.jit
 def overflowed(state, C: tl.constexpr):
     acc, _, size = state
-    for part in tl.static_range(tl.constexpr(C.v.parts)):
-        size += tl.sum(tl.abs(acc[part]), 1)
-    return tl.min((size < STEADY_LIMIT).to(tl.int32), 0) == 0
+    # Weights that add up to 1 or less cannot make a sum larger than its values.
+    result = tl.min((size <= 1).to(tl.int32), 0) == 0
+    if result:
+        for part in tl.static_range(tl.constexpr(C.v.parts)):
+            size += tl.sum(tl.abs(acc[part]), 1)
+        result = tl.min((size < STEADY_LIMIT).to(tl.int32), 0) == 0
+    return result
 
 
 @triton.jit

@@ -22,9 +22,9 @@ def _flat(rows: int, keys: int, warps: int, stages: int, programs: int = 2) -> T
 TILES: dict[str, dict[int, Tiles]] = {
     "hopper": {
         128: Tiles(_tall(64, 64, 4, 3, registers=128), _flat(16, 64, 4, 3)),
-        256: Tiles(_tall(128, 32, 8, 3, registers=128), _flat(16, 32, 2, 3, programs=4)),
+        256: Tiles(_tall(128, 32, 8, 3, registers=128), _flat(16, 64, 4, 4)),
         384: Tiles(_tall(128, 64, 8, 3)._replace(lags=True), _flat(16, 32, 4, 3)),
-        512: Tiles(_tall(128, 64, 8, 2)._replace(lags=True, band=2), _flat(16, 32, 4, 3)),
+        512: Tiles(_tall(128, 64, 8, 2)._replace(lags=True, band=2), _flat(16, 32, 4, 4)),
         1024: Tiles(Tile(32, 32, 4, 2), Tile(16, 32, 4, 2)),
         2048: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
     },
