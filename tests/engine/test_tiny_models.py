@@ -1,5 +1,7 @@
 """Each kind of rule in the real engine, against transformers. Vendors' kernels run these too."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from tests.support import tiny_models
@@ -13,6 +15,7 @@ from tests.support.engines import (
 from tests.support.pooling import TOLERANCE, embedding_errors, mean_pooling
 from tests.support.vendors import fused
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.kernels.route import get_kernel
 
 pytest.importorskip("vllm")
 
@@ -51,7 +54,11 @@ def test_windowed_encoder(engine_kernel, tmp_path):
 
 
 def test_triton_under_its_interpreter(tmp_path, monkeypatch):
+    """The two sliding layers have a cache group each, and share one lowering in each step."""
     monkeypatch.setenv(settings.SELF_CHECK_VARIABLE, "0")  # slower than the model
-    reference = tiny_models.mistral(tmp_path)
+    reference = tiny_models.gemma2(tmp_path, layer_types=["sliding_attention"] * 2 + ["full_attention"])
     with engine(tmp_path, "triton", max_num_batched_tokens=64) as llm:
+        monkeypatch.setattr(get_kernel("triton"), "lower", lower := Mock(wraps=get_kernel("triton").lower))
         assert_generates_like(reference, generate(llm, token_prompts(5, 90), max_tokens=4))
+    windows = [call.args[0].window for call in lower.call_args_list]
+    assert windows.count(24) == windows.count(None) > 0

@@ -50,9 +50,10 @@ def mistral(folder, window=24):
     return save(transformers.MistralForCausalLM, config, folder)
 
 
-def gemma2(folder):
+def gemma2(folder, layer_types=("sliding_attention", "full_attention")):
+    shape = DECODER_SHAPE | {"num_hidden_layers": len(layer_types), "layer_types": list(layer_types)}
     config = transformers.Gemma2Config(
-        **DECODER_SHAPE, sliding_window=24, attn_logit_softcapping=2.0, query_pre_attn_scalar=64
+        **shape, sliding_window=24, attn_logit_softcapping=2.0, query_pre_attn_scalar=64
     )
     return save(transformers.Gemma2ForCausalLM, config, folder)
 

@@ -37,6 +37,8 @@ class Kernel(ABC):
     replays_any_lengths: ClassVar[bool] = False
     # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
     ignores_unseen_keys: ClassVar[bool] = False
+    # Whether it has limits that no `LayerShape` states, and so a `tensor_refusal`.
+    checks_tensors: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         return self.name
@@ -52,6 +54,12 @@ class Kernel(ABC):
         for feature, reason in self.lacks.items():
             if feature in features:
                 return f"it lacks {feature.value}: {reason}"
+        return None
+
+    def tensor_refusal(
+        self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
+    ) -> str | None:
+        """Why it cannot run these with a query of `dtype`, or None."""
         return None
 
     @abstractmethod

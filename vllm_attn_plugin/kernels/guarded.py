@@ -1,23 +1,12 @@
 """Routing by what only a layer's own tensors show, such as their strides."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
 
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.route import Cause, Fault, Route, choose_route
 from vllm_attn_plugin.visibility.device_batch import Batch
-
-
-@runtime_checkable
-class ChecksTensors(Protocol):
-    """A kernel with limits that no `LayerShape` states."""
-
-    def tensor_refusal(
-        self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
-    ) -> str | None:
-        """Why it cannot run these with a query of `dtype`, or None."""
 
 
 def around(route: Route, refusal: str) -> Route:
@@ -29,9 +18,7 @@ def around(route: Route, refusal: str) -> Route:
 def lower_guarded(route: Route, batch: Batch, block_table: torch.Tensor | None) -> Lowering:
     """For a caller who brings other tensors to each run. An engine checks its own once, before it serves."""
     lowering = route.lower(batch, route.shape, block_table)
-    if not isinstance(route.kernel, ChecksTensors):
-        return lowering
-    return Guarded(lowering, route.kernel, route, batch, block_table)
+    return Guarded(lowering, route, batch, block_table) if route.kernel.checks_tensors else lowering
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +26,6 @@ class Guarded(Lowering):
     """`usual`, unless its kernel refuses the tensors."""
 
     usual: Lowering
-    kernel: ChecksTensors
     route: Route = field(repr=False)
     batch: Batch = field(repr=False)
     block_table: torch.Tensor | None = field(repr=False)
@@ -47,7 +33,7 @@ class Guarded(Lowering):
 
     def run(self, operands: Operands) -> None:
         query, key, value, _, scoring = operands
-        if (refusal := self.kernel.tensor_refusal(key, value, scoring.sinks, query.dtype)) is None:
+        if (refusal := self.route.kernel.tensor_refusal(key, value, scoring.sinks, query.dtype)) is None:
             return self.usual.run(operands)
         if refusal not in self.fallbacks:
             self.fallbacks[refusal] = around(self.route, refusal).lower(

@@ -26,6 +26,7 @@ class XpuKernel(Kernel):
         Feature.ALIBI: "Intel's operator accepts the slopes and ignores them",
     }
     replays_in_graphs = True
+    checks_tensors = True
 
     def unavailable(self, device: torch.device) -> str | None:
         return operators.unavailable(device)

@@ -8,7 +8,7 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.refusals import refusal, refuse
-from vllm_attn_plugin.kernels.guarded import ChecksTensors, around
+from vllm_attn_plugin.kernels.guarded import around
 from vllm_attn_plugin.kernels.xpu.tensors import padding_refusal
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
@@ -18,7 +18,7 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
     impl: Any = getattr(layer, "impl", None)
     route = getattr(impl, "route", None)
     # A step that needs less than the whole route may still run on the kernel that was asked for.
-    if route is not None and isinstance(route.asked, ChecksTensors):
+    if route is not None and route.asked.checks_tensors:
         key, value = impl.split_cache(kv_cache)
         if cause := route.asked.tensor_refusal(key, value, impl.sinks, impl.spec.dtype):
             impl.route = around(route, cause)
