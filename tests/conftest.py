@@ -15,6 +15,7 @@ import torch
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.memory_bounds import Bounds
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels import route
 
@@ -70,6 +71,14 @@ def default_settings(monkeypatch):
     for variable in settings.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     route.warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def memory_bounds():
+    with pytest.MonkeyPatch.context() as patch:
+        if "triton" in sys.modules and not torch.cuda.is_available():
+            Bounds().install(patch)
+        yield
 
 
 @pytest.fixture(scope="session")
