@@ -10,10 +10,10 @@ _ACCESSES = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "creat
 
 
 class Bounds:
-    """`spans` has the first byte of each of the running launch's tensors, and the byte after its last."""
+    """`extents` has the first byte of each of the running launch's tensors, and the byte after its last."""
 
     def __init__(self):
-        self.spans = None
+        self.extents = None
 
     def install(self, patch):
         from triton.runtime import interpreter
@@ -23,7 +23,7 @@ class Bounds:
         def watched_launch(executor, *arguments, **options):
             is_ours = executor.fn.__module__.startswith("vllm_attn_plugin.")
             tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.numel()]
-            self.spans = [*map(_span, tensors)] if is_ours else None
+            self.extents = [*map(_extent, tensors)] if is_ours else None
             return launch(executor, *arguments, **options)
 
         patch.setattr(interpreter.GridExecutor, "__call__", watched_launch)
@@ -33,7 +33,7 @@ class Bounds:
 
     def _watched(self, access, pointers_at, mask_at):
         def watched_access(builder, *arguments, **options):
-            if self.spans is not None:
+            if self.extents is not None:
                 self._check(*np.broadcast_arrays(arguments[pointers_at].data, arguments[mask_at].data))
             return access(builder, *arguments, **options)
 
@@ -42,9 +42,11 @@ class Bounds:
     def _check(self, pointers, mask):
         if (used := pointers[mask.astype(bool)]).size:
             low, high = int(used.min()), int(used.max())
-            assert any(start <= low and high < end for start, end in self.spans), "an access is out of bounds"
+            assert any(start <= low and high < end for start, end in self.extents), (
+                "an access is out of bounds"
+            )
 
 
-def _span(tensor):
+def _extent(tensor):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

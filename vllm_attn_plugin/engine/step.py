@@ -72,8 +72,15 @@ class Step:
         else:
             key_bounds = common.seq_lens_cpu_upper_bound.numpy().copy()
         lengths = Lengths(
-            *(count, common.query_start_loc_cpu.numpy().copy(), key_bounds, bounds_are_exact, most_keys),
-            *(common.query_start_loc, common.seq_lens, common.causal, prefix),
+            count,
+            common.query_start_loc_cpu.numpy().copy(),
+            key_bounds,
+            bounds_are_exact,
+            most_keys,
+            common.query_start_loc,
+            common.seq_lens,
+            common.causal,
+            prefix,
         )
         spans = _spans(common.mm_req_doc_ranges, key_bounds) if common.mm_req_doc_ranges else None
         return cls(lengths, common.block_table_tensor, common.slot_mapping, spans)
@@ -89,11 +96,11 @@ class Step:
         """Made when the first layer of this kind asks, unless one of the pass's `others` can lend it."""
         kind = (mask, shape, route.asked, self.mm_prefix_range is None)
         if (known := self._lowerings.get(kind)) is None:
-            table = self.block_table if shape.paged else None
-            known = self._borrowed(kind, others) if shape.paged else None
-            known = self._lowerings[kind] = known or route.lower(
-                self._batch_for(mask, shape.paged), shape, table
-            )
+            if not shape.paged:
+                known = route.lower(self._batch_for(mask, paged=False), shape, None)
+            elif (known := self._borrowed(kind, others)) is None:
+                known = route.lower(self._batch_for(mask, paged=True), shape, self.block_table)
+            self._lowerings[kind] = known
         return known
 
     def _borrowed(self, kind: tuple, others: Iterable["Step"]) -> Lowering | None:

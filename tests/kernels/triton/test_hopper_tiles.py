@@ -7,9 +7,8 @@ import torch
 
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import Case, Inputs, check
-from vllm_attn_plugin.kernels import api, plan
 from vllm_attn_plugin.kernels.route import get_kernel
-from vllm_attn_plugin.kernels.triton import launch, tuning
+from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.visibility.batch import HostBatch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -22,13 +21,12 @@ BATCHES = {
 
 
 @pytest.fixture
-def hopper(monkeypatch):
+def hopper(monkeypatch, retile):
     tiles_for = tuning.tiles_for.__wrapped__
     monkeypatch.setattr(tuning, "card_of", lambda device: tuning.Card("hopper", 132))
     monkeypatch.setattr(tuning, "is_hopper", lambda device: False)  # the interpreter runs no assembly
     monkeypatch.setattr(tuning, "tiles_for", lambda layer: tiles_for(replace(layer, dtype=torch.bfloat16)))
-    monkeypatch.setattr(launch, "_programs", {})
-    monkeypatch.setattr(api, "_last_plan", plan.LastPlan())
+    retile()  # forgets what was made for other tiles
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -89,12 +89,10 @@ class Launches(Lowering):
         tensors = _on_device(arrays, counters, layer.device)
 
         starts = unused = tensors["starts"]
-        if block_table is not None and block_table.stride(1) != 1:
-            block_table = block_table.contiguous()
         causals = tensors.get("causal", unused)
         rule = RuleArguments(
             tensors.get("keys", starts),
-            *((unused, 0) if block_table is None else (block_table, block_table.stride(0))),
+            *((unused, 0) if block_table is None else _table_and_row(block_table)),
             shared.get("causal", -causals.element_size()),
             causals.view(torch.uint8),  # so that one program reads bool and int32
             shared.get("window", PER_SEQUENCE),
@@ -113,9 +111,9 @@ class Launches(Lowering):
         in_place = block_table is None or (block_table is self.rule.table and not block_table.is_cpu)
         return in_place and not self.queue.capturing and Queue.current(self.layer.device) == self.queue
 
-    def with_table(self, block_table: torch.Tensor) -> "Launches | None":
-        rule = self.rule._replace(table=block_table, table_row=block_table.stride(0))
-        return replace(self, rule=rule) if block_table.stride(1) == 1 else None
+    def with_table(self, block_table: torch.Tensor) -> "Launches":
+        table, table_row = _table_and_row(block_table)
+        return replace(self, rule=self.rule._replace(table=table, table_row=table_row))
 
     def run(self, operands: Operands) -> None:
         (query, key, value, out, scoring), layer, rule = operands, self.layer, self.rule
@@ -175,6 +173,12 @@ class Launches(Lowering):
         )
         tiles = tuning.tiles_for(self.layer)
         return {tile: Program.of(tile, constants_for(self.layer, tile, variant), arguments) for tile in tiles}
+
+
+def _table_and_row(block_table: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The programs take a stride between a table's rows, but none within one."""
+    table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
+    return table, table.stride(0)
 
 
 def _arrays_and_shared(
