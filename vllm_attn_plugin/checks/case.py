@@ -1,15 +1,17 @@
 """One conformance case: its description, its tensors, and its comparison with the reference."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import torch
 
+from vllm_attn_plugin.checks.pages import ShuffledPages
 from vllm_attn_plugin.kernels.api import attention
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.cache import quantise
 from vllm_attn_plugin.kernels.lowering import Operands
-from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
+from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
+from vllm_attn_plugin.models.spec import ScoreOptions
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.reference import dense_mask, reference_attention
 from vllm_attn_plugin.visibility.rule import Visibility
@@ -50,15 +52,7 @@ class Case:
         return sum(rule.query_len * rule.key_len for rule in self.batch) * self.heads * self.head_size
 
     def scoring(self, device: torch.device) -> Scoring:
-        heads = torch.arange(self.heads, dtype=torch.float32, device=device)
-        return Scoring(
-            scale=self.head_size**-0.5 if self.scale is None else self.scale,
-            softcap=self.softcap,
-            sinks=3 - heads % 8 if self.sinks else None,
-            alibi_slopes=0.5 ** (1 + heads % 8) if self.alibi else None,
-            k_scale=0.75 if self.fp8 else 1.0,
-            v_scale=1.5 if self.fp8 else 1.0,
-        )
+        return trial_scoring(ScoreOptions(self.scale, self.softcap), self.layer(torch.float32, device))
 
     def layer(self, dtype: torch.dtype, device: torch.device) -> LayerShape:
         kv_dtype = self.fp8 or dtype
@@ -148,7 +142,7 @@ def lay_out(
     both = torch.cat([key, value], -1).masked_fill(~seen[:, None, None], poison)
     table = None
     if case.layout != "packed":
-        table, slots, blocks = shuffled_pages([rule.key_len for rule in case.batch], case.block_size)
+        table, slots, blocks = ShuffledPages.of(case.batch, case.block_size)
         pages = both.new_full((blocks * case.block_size, *both.shape[1:]), poison)
         both, table = pages.index_copy(0, slots, both).unflatten(0, (blocks, -1)), table.to(device)
     both = quantise(both, dtype, 1.0).to(device)
@@ -160,17 +154,26 @@ def lay_out(
     return key, value, table
 
 
-def shuffled_pages(key_lens: list[int], block_size: int) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """A block table, the slot of each packed key, and the number of blocks. Block 0 stays unused."""
-    lengths = torch.tensor(key_lens, dtype=torch.int64)
-    counts = -(-lengths // block_size)
-    ids = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
-    firsts = block_size * torch.arange(max([1, *counts.tolist()]))  # each column's first key
-    held = lengths[:, None] - firsts
-    table = torch.zeros(held.shape, dtype=torch.int32).masked_scatter_(held > 0, ids.int())
-    offsets = torch.arange(block_size)
-    slots = (ids[:, None] * block_size + offsets)[offsets < held[held > 0][:, None]]
-    return table, slots, 1 + len(ids)
+def trial_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
+    """The layer's own scale and cap, with sinks, slopes and fp8 scales that are sure to show.
+
+    A compiled kernel has a program for each type of argument, so they take the types of those in `served`.
+    """
+    heads = torch.arange(layer.num_heads, dtype=torch.float32, device=layer.device)
+    scales = (0.75, 1.5) if layer.kv_dtype in FP8_DTYPES else (1.0, 1.0)
+    scoring = Scoring(
+        layer.head_size**-0.5 if scores.scale is None else scores.scale,
+        scores.softcap,
+        3 - heads % 8 if layer.sinks else None,
+        0.5 ** (1 + heads % 8) if layer.alibi else None,
+        *scales,
+    )
+    if served and served.sinks is not None and scoring.sinks is not None:
+        scoring = replace(scoring, sinks=scoring.sinks.to(served.sinks.dtype))
+    if served and served.device_scales:
+        on_device = (heads.new_tensor(scales[0]), heads.new_tensor(scales[1]))
+        scoring = replace(scoring, device_scales=on_device)
+    return scoring
 
 
 def poison_for(kernel: Kernel) -> float:

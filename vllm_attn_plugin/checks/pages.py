@@ -5,20 +5,24 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_attn_plugin.checks.case import shuffled_pages
 from vllm_attn_plugin.visibility.rule import Visibility
 
 
-class Pages(NamedTuple):
+class ShuffledPages(NamedTuple):
     table: torch.Tensor
     slots: torch.Tensor  # of each packed key
-    blocks: int  # in the cache
+    blocks: int  # in the cache. Block 0 stays unused
 
     @classmethod
-    def of(cls, batch: Sequence[Visibility], block_size: int, blocks: int | None) -> "Pages":
-        """In shuffled order. Given a larger cache of `blocks`, they are spread up to its last."""
-        table, slots, needed = shuffled_pages([rule.key_len for rule in batch], block_size)
-        if blocks is None or not 1 < needed < blocks:
-            return cls(table, slots, needed)
-        spread = torch.arange(needed) * (blocks - 1) // (needed - 1)
-        return cls(spread[table].int(), spread[slots // block_size] * block_size + slots % block_size, blocks)
+    def of(cls, batch: Sequence[Visibility], block_size: int, blocks: int | None = None) -> "ShuffledPages":
+        """Given a cache of more `blocks` than they need, the keys are spread up to its last."""
+        lengths = torch.tensor([rule.key_len for rule in batch], dtype=torch.int64)
+        counts = -(-lengths // block_size)
+        ids = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
+        blocks = max(blocks or 0, 1 + len(ids)) if len(ids) else 1
+        ids = ids * (blocks - 1) // max(len(ids), 1)
+        firsts = block_size * torch.arange(max([1, *counts.tolist()]))  # each column's first key
+        held = lengths[:, None] - firsts
+        table = torch.zeros(held.shape, dtype=torch.int32).masked_scatter_(held > 0, ids.int())
+        offsets = torch.arange(block_size)
+        return cls(table, (ids[:, None] * block_size + offsets)[offsets < held[held > 0][:, None]], blocks)

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.case import trial_scoring
 from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.limits import Limits
-from vllm_attn_plugin.checks.trial import Caches, Trial, trial_scoring
+from vllm_attn_plugin.checks.trial import Caches, Trial
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.route import Fault, Route, choose_route, warn_once
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring

@@ -1,20 +1,19 @@
 """One batch on one kernel, on the real device and through a scratch cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 
 from vllm_attn_plugin.checks.examination import Examination, WrongKeys
 from vllm_attn_plugin.checks.layer_cases import LayerCase
-from vllm_attn_plugin.checks.pages import Pages
+from vllm_attn_plugin.checks.pages import ShuffledPages
 from vllm_attn_plugin.checks.sample import MARK, Sample
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.cache import CacheReader, CacheWrite, quantise, store_rows
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
-from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
-from vllm_attn_plugin.models.spec import ScoreOptions
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
@@ -23,28 +22,6 @@ Caches = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
 
 # Of a large cache, only so many blocks are read back.
 MOST_READ_BLOCKS = 16
-
-
-def trial_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
-    """The layer's own scale and cap, with sinks, slopes and fp8 scales that are sure to show.
-
-    A compiled kernel has a program for each type of argument, so they take the types of those in `served`.
-    """
-    heads = torch.arange(layer.num_heads, dtype=torch.float32, device=layer.device)
-    scales = (0.75, 1.5) if layer.kv_dtype in FP8_DTYPES else (1.0, 1.0)
-    scoring = Scoring(
-        layer.head_size**-0.5 if scores.scale is None else scores.scale,
-        scores.softcap,
-        3 - heads % 8 if layer.sinks else None,
-        0.5 ** (1 + heads % 8) if layer.alibi else None,
-        *scales,
-    )
-    if served and served.sinks is not None and scoring.sinks is not None:
-        scoring = replace(scoring, sinks=scoring.sinks.to(served.sinks.dtype))
-    if served and served.device_scales:
-        on_device = (heads.new_tensor(scales[0]), heads.new_tensor(scales[1]))
-        scoring = replace(scoring, device_scales=on_device)
-    return scoring
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +81,9 @@ class Trial:
         return HostBatch.of(self.case.batch)
 
     @cached_property
-    def _pages(self) -> Pages | None:
+    def _pages(self) -> ShuffledPages | None:
         size = self.layer.block_size
-        return None if size is None else Pages.of(self.case.batch, size, self.case.blocks)
+        return None if size is None else ShuffledPages.of(self.case.batch, size, self.case.blocks)
 
     @cached_property
     def _scratch(self) -> tuple[torch.Tensor, torch.Tensor]:

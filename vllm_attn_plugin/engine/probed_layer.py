@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_attn_plugin.checks.examination import Attend
-from vllm_attn_plugin.checks.pages import Pages
+from vllm_attn_plugin.checks.pages import ShuffledPages
 from vllm_attn_plugin.engine.probe_steps import NotProbedError, ProbeSteps
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
@@ -76,7 +76,7 @@ class ProbedLayer:
     def running(self, rules: Sequence[Visibility], blocks: int | None) -> Iterator[Attend]:
         """A step of these sequences. Their pages are spread over `blocks`, if that is given."""
         steps, size = self.steps, self.shape.block_size
-        pages = Pages.of(rules, size or 2**10, blocks)
+        pages = ShuffledPages.of(rules, size or 2**10, blocks)
         if size and pages.blocks > (self.blocks or 0):
             raise NotProbedError(f"its cache of {self.blocks} blocks is too small")
         is_new = torch.cat([torch.arange(rule.key_len) >= rule.key_len - rule.query_len for rule in rules])

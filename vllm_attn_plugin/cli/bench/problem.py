@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from vllm_attn_plugin.checks.case import shuffled_pages
+from vllm_attn_plugin.checks.pages import ShuffledPages
 from vllm_attn_plugin.cli.bench.contest import Call
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
@@ -54,7 +54,7 @@ class Problem:
     def __init__(self, shape: Shape, kernel: Kernel, device: torch.device) -> None:
         self.shape, self.kernel, self.device = shape, kernel, device
         self.batch = HostBatch.of(shape.batch)
-        table, slots, blocks = shuffled_pages(self.batch.key_lens.tolist(), shape.block_size)
+        table, slots, blocks = ShuffledPages.of(shape.batch, shape.block_size)
         self.block_table, self._slots = table.to(device), slots.to(device)
         random = torch.Generator(device).manual_seed(0)
 
