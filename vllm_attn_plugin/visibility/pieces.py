@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_attn_plugin.visibility.batch import UNBOUNDED, HostBatch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import UNBOUNDED, Bools, HostBatch, Ints, ranges
 from vllm_attn_plugin.visibility.features import Feature
 
 # What no piece can express, and why.
@@ -45,13 +45,26 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.sequence)
 
-    def __getitem__(self, part: slice) -> "Pieces":
+    def __getitem__(self, part: slice | Bools) -> "Pieces":
         columns = (self.sequence, self.first_row, self.query_lens, self.key_lens)
         return Pieces(self.band, *(column[part] for column in columns))
 
     @property
     def rows(self) -> Ints:
         return ranges(self.first_row, self.query_lens)
+
+    @property
+    def positions(self) -> Ints:
+        """Of each row, among its piece's keys."""
+        return ranges(self.key_lens - self.query_lens, self.query_lens)
+
+    def single_rows(self) -> "Pieces":
+        """Each row as a piece that ends at its last key. The band's left edge is the caller's to apply."""
+        key_lens = self.key_lens.repeat(self.query_lens)
+        if self.band.right is not None:
+            key_lens = np.minimum(key_lens, self.positions + self.band.right + 1)
+        sequence = self.sequence.repeat(self.query_lens)
+        return Pieces(FULL, sequence, self.rows, np.ones_like(key_lens), key_lens)
 
 
 def to_pieces(batch: HostBatch) -> list[Pieces]:

@@ -13,7 +13,7 @@ import torch
 from vllm_attn_plugin.kernels.ascend import limits
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall
 from vllm_attn_plugin.kernels.ascend.pages import Pages
-from vllm_attn_plugin.kernels.ascend.rows import positions, short_and_long, single_rows
+from vllm_attn_plugin.kernels.ascend.rows import short_and_long
 from vllm_attn_plugin.kernels.ascend.task import Launch, Task
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
@@ -70,13 +70,13 @@ def bias_calls(
 
     short, long = short_and_long(pieces)
     if len(short):
-        rows, places = single_rows(short), positions(short)
+        rows, places = short.single_rows(), short.positions
         most = min(_rows_that_fit(short, layer), limits.MAX_INFERENCE_SEQUENCES)
         for first in range(0, len(rows), most):
             yield call(rows[first : first + most], places[first : first + most], masked=False)
     for index in range(len(long)):
         piece, causal = long[index : index + 1], long.band == CAUSAL
-        places, most = positions(piece), _rows_that_fit(piece, layer)
+        places, most = piece.positions, _rows_that_fit(piece, layer)
         for first in range(0, len(places), most):
             run = places[first : first + most]
             key_lens = run[-1:] + 1 if causal else piece.key_lens

@@ -13,7 +13,7 @@ from vllm_attn_plugin.kernels.ascend.large_heads import LargeHeadCall
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall, TrainingCall
 from vllm_attn_plugin.kernels.ascend.packing import PackedKeys
 from vllm_attn_plugin.kernels.ascend.pages import Pages, block_step
-from vllm_attn_plugin.kernels.ascend.rows import short_and_long, single_rows
+from vllm_attn_plugin.kernels.ascend.rows import short_and_long
 from vllm_attn_plugin.kernels.ascend.softcap import CappedCall
 from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Operands, Rearranged
 from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows
@@ -89,7 +89,7 @@ def _decoding_large_heads(
     calls = [
         (part, LargeHeadCall(Pages.of(block_table, part, layer), LargeHeadCall.lengths_of(part.key_lens)))
         for pieces in filter(len, short)
-        for part in limits.split(single_rows(pieces), limits.MAX_INFERENCE_SEQUENCES)
+        for part in limits.split(pieces.single_rows(), limits.MAX_INFERENCE_SEQUENCES)
     ]
     if not calls:
         return None

@@ -1,6 +1,6 @@
 """From a batch to a few calls of IPEX's operator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from vllm_attn_plugin.kernels.piecewise import (
     with_positive_scale,
 )
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import HostBatch, ranges, starts_of
-from vllm_attn_plugin.visibility.pieces import FULL, Pieces, to_pieces
+from vllm_attn_plugin.visibility.batch import HostBatch, starts_of
+from vllm_attn_plugin.visibility.pieces import Pieces, to_pieces
 
 SCRATCH_BLOCK_SIZE = 64
 
@@ -61,8 +61,9 @@ class IpexCall(NamedTuple):
     block_table: torch.Tensor  # the batch's
 
     def attend(self, operands: Operands) -> torch.Tensor:
-        attend = _attend_from_self if self.pieces.band.left == 0 else _attend
-        return attend(self.pieces, block_rows(self.block_table, self.pieces), operands)
+        if self.pieces.band.left == 0:
+            return _attend_from_self(self.pieces, self.block_table, operands)
+        return _attend(self.pieces, block_rows(self.block_table, self.pieces), operands)
 
 
 def _attend(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:
@@ -95,20 +96,15 @@ def _attend(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Te
 
 def _attend_from_self(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:
     """A window of one token, which IPEX takes for no window. Each row lists its keys, as blocks of one."""
-    piece = np.arange(len(pieces)).repeat(pieces.query_lens)
-    position = ranges(pieces.key_lens - pieces.query_lens, pieces.query_lens)
-    ends = pieces.key_lens[piece]
-    if pieces.band.right is not None:
-        ends = np.minimum(ends, position + pieces.band.right + 1)
+    rows, position = pieces.single_rows(), pieces.positions
+    ends = rows.key_lens
     keys = np.minimum(position[:, None] + np.arange((ends - position).max()), ends[:, None] - 1)
     block_size = operands.key.shape[2]
-    slots = (
-        table.numpy()[piece[:, None], keys // block_size].astype(np.int64) * block_size + keys % block_size
-    )
+    blocks = table.numpy()[rows.sequence[:, None], keys // block_size].astype(np.int64)
+    slots = blocks * block_size + keys % block_size
     used, table = torch.from_numpy(slots).unique(return_inverse=True)
     key, value = (
         cache[used // block_size, :, used % block_size, None].contiguous()
         for cache in (operands.key, operands.value)
     )
-    rows = Pieces(FULL, pieces.sequence[piece], pieces.rows, np.ones_like(piece), ends - position)
-    return _attend(rows, table, operands._replace(key=key, value=value))
+    return _attend(replace(rows, key_lens=ends - position), table, operands._replace(key=key, value=value))

@@ -78,7 +78,7 @@ def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_tabl
     calls: list[tuple[Pieces, Call]] = []
     for pieces in groups:
         if needs_single_rows(layer, pieces.band):
-            pieces = _single_rows(pieces)
+            pieces = pieces.single_rows()
         parts = [pieces[part] for part in parts_of(len(pieces), batch.num_rows, block_table)]
         for part in parts:
             options: dict[str, Any] = steer(layer, part.band, part.query_lens) | {
@@ -95,12 +95,6 @@ def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_tabl
                     (part, GatheringCall(options, block_table, to_device(part.sequence, layer.device)))
                 )
     return PieceCalls.of(batch, calls, layer.device)
-
-
-def _single_rows(pieces: Pieces) -> Pieces:
-    """Bidirectional pieces as one piece for each row, which the decode kernel takes."""
-    sequence, key_lens = (column.repeat(pieces.query_lens) for column in (pieces.sequence, pieces.key_lens))
-    return Pieces(pieces.band, sequence, pieces.rows, np.ones_like(sequence), key_lens)
 
 
 def _fits_packed(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> bool:
