@@ -10,7 +10,7 @@ from vllm_attn_plugin.kernels.cache import CacheReader, RangeReader
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.visibility.batch import Bools, HostBatch
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import Intervals
 
@@ -35,22 +35,22 @@ class Decode(NamedTuple):
         out[self.row] = result if scoring.v_scale == 1 else result * scoring.v_scale
 
 
-def are_long_decodes(batch: HostBatch, seen: Intervals, layer: LayerShape) -> Bools:
-    """For each row."""
+def long_decode_rows(batch: HostBatch, seen: Intervals, layer: LayerShape) -> Ints:
     if layer.device.type != "cpu" or layer.features - {Feature.FP8, Feature.VALUE_SIZE}:
-        return np.zeros(batch.num_rows, np.bool_)
-    is_long = (seen.hi - seen.lo) * (layer.num_heads * layer.head_size) >= MIN_SIZE
-    has_one_range = (seen.prefix_end == 0) | (seen.lo == 0)
-    return is_long & has_one_range & (batch.query_lens == 1)[seen.sequence]
+        return np.zeros(0, np.int64)
+    rows = batch.query_starts[:-1][batch.query_lens == 1]
+    is_long = (seen.hi[rows] - seen.lo[rows]) * (layer.num_heads * layer.head_size) >= MIN_SIZE
+    has_one_range = (seen.prefix_end[rows] == 0) | (seen.lo[rows] == 0)
+    return rows[is_long & has_one_range]
 
 
 def to_decodes(
-    rows: Bools, batch: HostBatch, seen: Intervals, layer: LayerShape, block_table: torch.Tensor | None
+    rows: Ints, batch: HostBatch, seen: Intervals, layer: LayerShape, block_table: torch.Tensor | None
 ) -> list[Decode]:
     size = layer.block_size or 1
     decodes, offsets = [], torch.arange(size, device=layer.device)
-    bounds = np.stack([np.arange(len(rows)), seen.sequence, seen.lo, seen.hi], 1)
-    for row, sequence, lo, hi in bounds[rows].tolist():
+    bounds = np.stack([rows, seen.sequence[rows], seen.lo[rows], seen.hi[rows]], 1)
+    for row, sequence, lo, hi in bounds.tolist():
         if block_table is None:
             pages = torch.arange(lo, hi, device=layer.device) + int(batch.key_starts[sequence])
         else:

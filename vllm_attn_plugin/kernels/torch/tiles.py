@@ -8,7 +8,7 @@ import torch
 
 from vllm_attn_plugin.kernels.cache import CacheReader
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.torch.decodes import Decode, are_long_decodes, to_decodes
+from vllm_attn_plugin.kernels.torch.decodes import Decode, long_decode_rows, to_decodes
 from vllm_attn_plugin.kernels.torch.prompts import Prompt, are_long_prompts
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import Bools, HostBatch, Ints, ranges
@@ -100,8 +100,9 @@ def to_tiles(
     """The stacks, the sequences that need no tiles, and whether any row sees no key."""
     seen, untiled = to_intervals(batch), are_long_prompts(batch, layer)
     sighted = (seen.hi > 0) | (seen.prefix_end > 0)
-    decoding = are_long_decodes(batch, seen, layer)
-    first, row_counts = _cut_rows(batch, seen, sighted & ~untiled[seen.sequence] & ~decoding, layer)
+    tiled, decoding = sighted & ~untiled[seen.sequence], long_decode_rows(batch, seen, layer)
+    tiled[decoding] = False
+    first, row_counts = _cut_rows(batch, seen, tiled, layer)
     last = first + row_counts - 1
     prefix_end = seen.prefix_end[last]
     skipped = np.maximum(seen.lo[first] - prefix_end, 0)
