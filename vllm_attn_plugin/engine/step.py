@@ -113,14 +113,15 @@ class Step:
         return None
 
     def _batch_for(self, mask: MaskRule, paged: bool) -> DeviceBatch:
-        batch, changes = self.batch, dict[str, Any](window=mask.window)
+        batch = self.batch
+        changes: dict[str, Any] = {} if mask.window is None else {"window": mask.window}
         if mask.direction is Direction.BIDIRECTIONAL:  # vLLM can leave the step's flag set for such a layer
             changes |= {"causal": False, "prefix": None}
         elif self.mm_prefix_range is not None:
             changes |= {"spans": self.mm_prefix_range, "clamp_spans": mask.clamp_spans}
         if not paged:  # its keys are its rows
             changes |= {"key_bounds": batch.query_lens, "bounds_are_exact": True, "most_keys": 0}
-        return replace(batch, **changes)
+        return replace(batch, **changes) if changes else batch
 
 
 def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]], key_lens: Ints) -> Ints | None:

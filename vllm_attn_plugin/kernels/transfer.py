@@ -1,14 +1,28 @@
 """Moving a lowering's arrays to the device, and knowing when nothing may be read back."""
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 import torch
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     """A contiguous copy of `array` on `device`, made without waiting for the device."""
-    host = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+    host = _staging(array.shape, dtype, device)
     host.numpy()[...] = array
     return host.to(device, non_blocking=True)
+
+
+def to_device_together(arrays: Collection[np.ndarray], device: torch.device) -> Sequence[torch.Tensor]:
+    """Each as flat int32, in one transfer."""
+    sizes = [array.size for array in arrays]
+    host = _staging((sum(sizes),), torch.int32, device)
+    np.concatenate(list(arrays), axis=None, out=host.numpy())
+    return host.to(device, non_blocking=True).split_with_sizes(sizes)
+
+
+def _staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -19,6 +19,9 @@ class Direction(Enum):
     BY_STEP = (Feature.CAUSAL, Feature.BIDIRECTIONAL)  # each step has a flag
     BY_SEQUENCE = (Feature.CAUSAL, Feature.BIDIRECTIONAL, Feature.DEVICE_FLAGS)  # each sequence has one
 
+    # Members are singletons, and each layer hashes its own on every step.
+    __hash__ = object.__hash__
+
 
 @dataclass(frozen=True)
 class MaskRule:

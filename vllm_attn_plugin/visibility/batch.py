@@ -85,14 +85,15 @@ class HostBatch:
     @cached_property
     def features(self) -> Features:
         """What a kernel must express to run this batch."""
-        windowed = self.window < UNBOUNDED
-        any_window = windowed.any()
+        # Every step asks, and on short arrays counting is several times faster than `any` or `all`.
+        windowed, num_causal = self.window < UNBOUNDED, np.count_nonzero(self.causal)
+        any_window = np.count_nonzero(windowed) > 0
         used = {
-            Feature.CAUSAL: self.causal.any(),
-            Feature.BIDIRECTIONAL: not self.causal.all(),
+            Feature.CAUSAL: num_causal > 0,
+            Feature.BIDIRECTIONAL: num_causal < len(self),
             Feature.WINDOW: any_window,
             Feature.SPANS: len(self.spans) > 0,
-            Feature.WIDE_SPANS: len(self.spans) > 0 and self._has_wide_spans(),
+            Feature.WIDE_SPANS: any_window and len(self.spans) > 0 and self._has_wide_spans(),
             Feature.PREFIX: any_window and self.prefix[windowed].any(),
         }
         return frozenset(feature for feature, is_used in used.items() if is_used)
@@ -104,6 +105,11 @@ class HostBatch:
 
     def to_host(self) -> "HostBatch":
         return self
+
+
+def largest(values: Ints) -> int:
+    """On a batch's short arrays, this is several times faster than `max`."""
+    return int(values[values.argmax()])
 
 
 def starts_of(lengths: Ints) -> Ints:

@@ -70,7 +70,10 @@ class DeviceBatch:
 
     @cached_property
     def features(self) -> Features:
-        features = self.estimate.features
+        if self.window is not None or len(self.spans):
+            features = self.estimate.features
+        else:  # the commonest step, which need not read its arrays
+            features = frozenset([Feature.BIDIRECTIONAL if self.causal is False else Feature.CAUSAL])
         if isinstance(self.causal, torch.Tensor):
             features |= {Feature.BIDIRECTIONAL, Feature.DEVICE_FLAGS}
         if self.window is not None and self.prefix is not None:

@@ -9,14 +9,14 @@ import triton
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.transfer import is_capturing, to_device
+from vllm_attn_plugin.kernels.transfer import is_capturing, to_device_together
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.any_lengths import schedule_any_lengths
 from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
 from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for, padded
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
 from vllm_attn_plugin.kernels.triton.tile import Tile
-from vllm_attn_plugin.visibility.batch import HostBatch
+from vllm_attn_plugin.visibility.batch import HostBatch, largest
 from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import span_bounds
@@ -76,10 +76,10 @@ class Launches(Lowering):
     def of(cls, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> "Launches":
         has_prefix = Feature.PREFIX in batch.features
         host = batch.estimate if isinstance(batch, DeviceBatch) else batch
-        most_keys = max(int(host.key_lens.max()), batch.most_keys if isinstance(batch, DeviceBatch) else 0)
+        most_keys = max(largest(host.key_lens), batch.most_keys if isinstance(batch, DeviceBatch) else 0)
         arrays, shared = _arrays_and_shared(batch, host, layer)
         if not has_prefix:
-            most_keys = min(most_keys, shared.get("window") or int(host.window.max()))
+            most_keys = min(most_keys, shared.get("window") or largest(host.window))
         if isinstance(batch, DeviceBatch) and batch.query_lens_vary:
             grids = schedule_any_lengths(batch, most_keys, layer)
         else:
@@ -185,36 +185,37 @@ def _arrays_and_shared(
     batch: Batch, host: HostBatch, layer: LayerShape
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """What differs between sequences, on the host or already on the device, and what they all share."""
-    arrays: dict[str, Any] = {"starts": host.query_starts, "keys": host.key_lens}
+    arrays: dict[str, Any]
     if isinstance(batch, DeviceBatch):
-        held = {
-            "starts": batch.query_starts,
-            "keys": batch.key_lens,
-            "causal": batch.causal,
-            "prefix": batch.prefix,
-        }
-        arrays = {name: tensor for name, tensor in held.items() if isinstance(tensor, torch.Tensor)}
+        arrays = {"starts": batch.query_starts, "keys": batch.key_lens}
+        prefix = 0 if batch.prefix is None else batch.prefix
+        rule = {"causal": batch.causal, "window": int(host.window[0]), "prefix": prefix}
+    else:
+        arrays = {"starts": host.query_starts, "keys": host.key_lens}
+        rule = {name: _one_if_equal(getattr(host, name)) for name in ("causal", "window", "prefix")}
     if not layer.paged:
         packed = batch.to_host() if isinstance(batch, DeviceBatch) and not batch.bounds_are_exact else host
         del arrays["keys"]
         if packed.key_lens.tobytes() != packed.query_lens.tobytes():
             arrays["keys"] = packed.key_starts
     shared = {}
-    for name, values in (("causal", host.causal), ("window", host.window), ("prefix", host.prefix)):
-        if name in arrays:
-            continue
-        if values.tobytes() == values[:1].tobytes() * len(values):
-            shared[name] = int(values[0])
+    for name, value in rule.items():
+        if isinstance(value, int):
+            shared[name] = int(value)  # Triton would compile another program for a bool
         else:
-            arrays[name] = values
+            arrays[name] = value
     if len(host.spans):
         arrays["spans"] = span_bounds(host)
     return arrays, shared
 
 
+def _one_if_equal(values: np.ndarray) -> Any:
+    return values.item(0) if values.tobytes() == values[:1].tobytes() * len(values) else values
+
+
 def _on_device(arrays: dict[str, Any], counters: int, device: torch.device) -> dict[str, torch.Tensor]:
     """Those still on the host move in one transfer, which takes the zeroed `arrivals` along."""
-    on_host = {name: array.ravel() for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    on_host = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
     if not on_host:
         return (
             arrays | {"arrivals": torch.zeros(counters, dtype=torch.int32, device=device)}
@@ -223,6 +224,4 @@ def _on_device(arrays: dict[str, Any], counters: int, device: torch.device) -> d
         )
     if counters:
         on_host["arrivals"] = np.zeros(counters, np.int32)
-    together = to_device(np.concatenate(list(on_host.values())), device)
-    parts = together.split_with_sizes([len(array) for array in on_host.values()])
-    return arrays | dict(zip(on_host, parts, strict=True))
+    return arrays | dict(zip(on_host, to_device_together(on_host.values(), device), strict=True))

@@ -8,7 +8,7 @@ import torch
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.tile import Tile
-from vllm_attn_plugin.visibility.batch import HostBatch, Ints, ranges
+from vllm_attn_plugin.visibility.batch import HostBatch, Ints, largest, ranges
 
 
 class Grid(NamedTuple):
@@ -26,8 +26,8 @@ class Grid(NamedTuple):
 def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
     """`batch` may be an estimate, as its keys only order the work. No row sees over `most_keys`."""
     tall, flat = tuning.tiles_for(layer)
-    lengths, num_rows = batch.query_lens.tolist(), batch.num_rows
-    longest, tall_programs = max(lengths), num_rows * layer.num_heads / tall.rows
+    longest, num_rows = largest(batch.query_lens), batch.num_rows
+    tall_programs = num_rows * layer.num_heads / tall.rows
     if (
         most_keys <= tuning.SHORT_PROMPT_KEYS
         and tall_programs <= tuning.card_of(layer.device).compute_units / 4
@@ -39,8 +39,8 @@ def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
             tile, items, splits_for(tile, items, most_keys, layer), work, longest if work is None else 0
         )
 
-    # Padding sequences are empty, and come last.
-    if lengths[: num_rows // longest].count(longest) * longest == num_rows:
+    # So few sequences hold all rows only if each is the longest. Empty ones may follow, as padding.
+    if batch.query_starts[num_rows // longest] == num_rows:
         tile = flat if longest * layer.group <= 2 * flat.rows else tall
         return [grid(tile, len(batch) * -(-longest * layer.group // tile.rows))]
 
