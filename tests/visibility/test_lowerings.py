@@ -42,6 +42,12 @@ def test_bounds_never_decrease_and_leave_no_gap(rules):
     assert (seen.lo[1:] <= seen.hi[:-1])[neighbours].all()
 
 
+def test_a_token_that_two_of_an_engines_spans_share_goes_to_the_later():
+    lens = np.array([7])
+    seen = to_intervals(HostBatch.uniform(lens, lens, causal=True, spans=[(0, 1, 4), (0, 3, 6)]))
+    assert seen.hi.tolist() == [1, 4, 4, 6, 6, 6, 7]
+
+
 @settings(max_examples=600)
 @given(batches())
 def test_pieces_cover_exactly_the_visible_keys_once(rules):

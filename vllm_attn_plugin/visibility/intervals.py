@@ -24,17 +24,17 @@ class Intervals:
 
 
 def to_intervals(batch: HostBatch) -> Intervals:
-    sequence = np.repeat(np.arange(len(batch)), batch.query_lens)
-    position = ranges(batch.key_lens - batch.query_lens, batch.query_lens)
-    window = batch.window[sequence]
-    reach = np.where(batch.causal[sequence], np.maximum(position + 1, 0), batch.key_lens[sequence])
+    counts = batch.query_lens
+    window = batch.window.repeat(counts)
+    position = ranges(batch.key_lens - counts, counts)
+    reach = np.where(batch.causal.repeat(counts), np.maximum(position + 1, 0), batch.key_lens.repeat(counts))
     lo = np.maximum(position - window + 1, 0)
     hi = np.clip(position + window, 0, reach)
     span_lo, span_hi = span_bounds(batch)
     return Intervals(
-        sequence=sequence,
+        sequence=np.arange(len(batch)).repeat(counts),
         position=position,
-        prefix_end=np.minimum(batch.prefix[sequence], reach),
+        prefix_end=np.minimum(batch.prefix.repeat(counts), reach),
         lo=np.minimum(lo, span_lo),
         hi=np.maximum(hi, span_hi),
     )
@@ -42,13 +42,14 @@ def to_intervals(batch: HostBatch) -> Intervals:
 
 def span_bounds(batch: HostBatch) -> NDArray[np.int32]:
     """`[2, rows]`: how far down a row's span takes its `lo`, and how far up its `hi`."""
-    bounds = np.zeros((2, batch.num_rows), np.int32)
-    bounds[0] = np.iinfo(np.int32).max
     sequence, start, end = batch.spans.T
-    first_position = (batch.key_lens - batch.query_lens)[sequence]
-    first_queried = np.maximum(start, first_position)
-    counts = np.maximum(end - first_queried, 0)
-    rows = ranges(batch.query_starts[sequence] + first_queried - first_position, counts)
-    bounds[0, rows] = np.repeat(np.where(batch.clamp_spans[sequence], end, start), counts)
-    bounds[1, rows] = np.repeat(end, counts)
-    return bounds
+    first_position = (batch.key_lens - batch.query_lens)[sequence, None]
+    rows = batch.query_starts[sequence, None] + np.maximum(batch.spans[:, 1:] - first_position, 0)
+    # The rows fall into runs: a gap, a span, a gap, and so on.
+    edges = np.concatenate(([0], rows.ravel(), [batch.num_rows]))
+    # An engine's spans may share a token, which goes to the later one.
+    edges = np.minimum.accumulate(edges[::-1])[::-1]
+    bounds = np.zeros((2, len(edges) - 1), np.int32)
+    bounds[0, ::2] = np.iinfo(np.int32).max
+    bounds[:, 1::2] = np.where(batch.clamp_spans[sequence], end, start), end
+    return bounds.repeat(edges[1:] - edges[:-1], axis=1)
