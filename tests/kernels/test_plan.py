@@ -1,5 +1,8 @@
 """The public `Plan`, and both public forms under `torch.compile`."""
 
+import copy
+import gc
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -67,14 +70,20 @@ def test_out_may_be_a_key_that_later_rows_still_need(kernel, device):
     assert mismatch(run(Plan(inputs.case.batch, kernel=kernel), inputs, out=inputs.key), expected) is None
 
 
-def test_calls_with_equal_rules_share_a_lowering_on_triton(device, monkeypatch):
-    kernel_class, lowered = type(get_kernel("triton")), []
-    lower = kernel_class.lower
-    monkeypatch.setattr(kernel_class, "lower", lambda *given: lowered.append(given[1]) or lower(*given))
-    for window, lowerings in ((3, 1), (3, 1), (4, 2)):
-        inputs = inputs_of(Case("", (Visibility(7, 11, window=window),), layout="packed"), device)
-        assert mismatch(inputs.attention("triton"), inputs.reference()) is None
-        assert len(lowered) == lowerings
+def test_out_may_overlap_an_input_through_another_storage(kernel):
+    rows = 300
+    memory = torch.randn(rows + 100, 2, 64, generator=torch.Generator().manual_seed(0)).half().numpy()
+    value, out = torch.from_numpy(memory[:rows]), torch.from_numpy(memory[100:])
+    query, batch = value.clone(), [Visibility(rows, rows, spans=[(120, 140)])]
+    expected = attention(query, query, value, batch, kernel=kernel)
+    assert torch.equal(Plan(batch, kernel=kernel).run(query, query, value, out=out), expected)
+
+
+def test_out_may_hold_the_sinks(kernel, step):
+    plan, out = Plan(STEP.batch, block_table=step.block_table, kernel=kernel), step.query.clone()
+    tensors, sinks = (step.query, step.key, step.value), out[0, 0, :4]
+    expected = plan.run(*tensors, sinks=sinks.clone())
+    assert torch.equal(plan.run(*tensors, sinks=sinks, out=out), expected)
 
 
 def test_a_second_call_sees_what_was_written_to_the_block_table(kernel, step):
@@ -185,6 +194,24 @@ def test_a_new_plan_needs_no_new_graph(kernel, device, compiler):
         layer(plan, inputs.query, inputs.key, inputs.value, out=out)
         assert mismatch(out, inputs.reference()) is None
     assert len(operators_in(*compiler.graphs)) == 1
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda plan: pickle.loads(pickle.dumps(plan))],
+    ids=["copy", "deepcopy", "pickle"],
+)
+def test_a_copy_of_a_plan_outlives_the_original(kernel, step, compiler, duplicate):
+    run(original := Plan(STEP.batch, block_table=step.block_table, kernel=kernel), step)
+    plan = duplicate(original)
+    del original
+    gc.collect()
+    others = [Plan([Visibility(21, 21)], block_table=step.block_table[:1]) for _ in range(50)]
+    layer = torch.compile(
+        lambda plan: plan.run(step.query, step.key, step.value), fullgraph=True, backend=compiler
+    )
+    assert mismatch(layer(plan), step.reference()) is None
+    assert mismatch(layer(others[0]), step.reference()) is not None
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -1,15 +1,14 @@
 """The public `attention()` and `Plan`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from vllm_attn_plugin.kernels.arguments import Options
 from vllm_attn_plugin.kernels.custom_op import flat_plan, handle_of, traced_run
-from vllm_attn_plugin.kernels.plan import EagerPlan, LastPlan
+from vllm_attn_plugin.kernels.plan import EagerPlan
 from vllm_attn_plugin.visibility.rule import Visibility
-
-_last_plan = LastPlan()
 
 
 def attention(
@@ -52,7 +51,7 @@ def attention(
     options = Options(scale, softcap, sinks, alibi_slopes, k_scale, v_scale)
     if torch.compiler.is_compiling():
         return traced_run(flat_plan(batch, block_table, kernel, strict), query, key, value, None, options)
-    return _last_plan.run(batch, block_table, kernel, strict, query, key, value, None, options)
+    return EagerPlan(batch, block_table, kernel, strict).run(query, key, value, None, options)
 
 
 class Plan:
@@ -76,6 +75,12 @@ class Plan:
             self._traced = flat_plan(batch, block_table, kernel, strict)
         else:
             self._eager = EagerPlan(batch, block_table, kernel, strict)
+            self._traced = {"handle": handle_of(self._eager)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copied or unpickled plan gets a handle of its own."""
+        vars(self).update(state)
+        if self._eager is not None:
             self._traced = {"handle": handle_of(self._eager)}
 
     def run(

@@ -1,7 +1,7 @@
 """Checks on the arguments of `attention()` and `Plan`. Each error names the argument."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -93,8 +93,16 @@ def check_out(out: Any, query: torch.Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"out must not be an expanded view, got strides {out.stride()}")
 
 
-def shares_memory(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
-    return out.untyped_storage().data_ptr() in [tensor.untyped_storage().data_ptr() for tensor in inputs]
+def shares_memory(out: torch.Tensor, inputs: Iterable[torch.Tensor | None]) -> bool:
+    """Whether their storages overlap. Two storages can, if both wrap one NumPy or DLPack buffer."""
+    storage = out.untyped_storage()
+    start = storage.data_ptr()
+    for tensor in inputs:
+        if tensor is not None:
+            other = tensor.untyped_storage()
+            if -other.nbytes() < other.data_ptr() - start < storage.nbytes():
+                return True
+    return False
 
 
 def checked_scoring(query: torch.Tensor, key: torch.Tensor, options: Options) -> Scoring:
@@ -142,13 +150,16 @@ def _seen_blocks(batch: HostBatch, block_size: int) -> tuple[np.ndarray, np.ndar
 
 
 def _finite(name: str, value: Any) -> float:
+    expected = f"{name} must be one real number, of a size from 1e-15 to 1e15"
     try:
-        number = float(value)
+        number = math.nan if isinstance(value, np.complexfloating) else float(value)
+    except OverflowError:
+        raise ValueError(f"{expected}, got one too large for a float") from None
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     # Kernels multiply these together in float32.
     if number != 0 and not 1e-15 <= abs(number) <= 1e15:
-        raise ValueError(f"{name} must be one number, of a size from 1e-15 to 1e15, got {value!r}")
+        raise ValueError(f"{expected}, got {value!r}")
     return number
 
 
@@ -161,7 +172,7 @@ def _positive(name: str, value: Any) -> float:
 def _per_head(name: str, values: Any, query: torch.Tensor) -> torch.Tensor | None:
     if values is None:
         return None
-    expected = f"{name} must hold one number for each of the {query.shape[1]} heads"
+    expected = f"{name} must hold one real number for each of the {query.shape[1]} heads"
     if isinstance(values, np.ndarray):  # whose strides may be negative
         values = values.tolist()
     try:
@@ -170,8 +181,12 @@ def _per_head(name: str, values: Any, query: torch.Tensor) -> torch.Tensor | Non
             if isinstance(values, torch.Tensor)
             else torch.tensor(values, dtype=torch.float32, device="cpu")
         )
+    except OverflowError:
+        raise ValueError(f"{expected}, got one too large for a float") from None
     except (TypeError, ValueError):
         raise ValueError(f"{expected}, got {values!r}") from None
+    if given.is_complex():
+        raise ValueError(f"{expected}, got {given.dtype}")
     if given.shape != (query.shape[1],):
         raise ValueError(f"{expected}, got shape {list(given.shape)}")
     if given.is_cpu:

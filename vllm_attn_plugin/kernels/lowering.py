@@ -24,10 +24,6 @@ class Lowering(ABC):
     def run(self, operands: Operands) -> None:
         """Fill every row of `operands.out`. The operands are trusted to fit."""
 
-    def serves_later_calls(self, block_table: torch.Tensor | None) -> bool:
-        """Whether a run now would be right, even if the caller has written to `block_table` meanwhile."""
-        return False
-
     def with_table(self, block_table: torch.Tensor) -> "Lowering | None":
         """The same work over other pages, or None if that takes lowering the batch again."""
         return None

@@ -40,6 +40,10 @@ class EagerPlan:
         self.lowerings: dict[LayerShape, Lowering] = {}
         self._checked: dict[tuple, _Checked] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the lowerings, which belong to this process's devices and streams."""
+        return vars(self) | {"lowerings": {}, "_checked": {}}
+
     def run(self, query: Any, key: Any, value: Any, out: Any, options: Options) -> torch.Tensor:
         arguments.check_types(query=query, key=key, value=value)
         device = query.device
@@ -67,7 +71,8 @@ class EagerPlan:
         if out is not None:
             arguments.check_out(out, query, known.out_shape)
 
-        in_place = out is not None and not arguments.shares_memory(out, query, key, value)
+        inputs = (query, key, value, scoring.sinks, scoring.alibi_slopes)
+        in_place = out is not None and not arguments.shares_memory(out, inputs)
         result = out if in_place else query.new_empty(known.out_shape)
         known.lowering.run(Operands(query, key, value, result, scoring))
         return result if out is None or in_place else out.copy_(result)
@@ -78,36 +83,6 @@ class EagerPlan:
             route = choose_route(asked, shape, shape.features | self.batch.features, self.strict)
             self.lowerings[shape] = lower_guarded(route, self.batch, self.block_table)
         return self.lowerings[shape]
-
-
-class LastPlan:
-    """Lets the `attention()` calls of a model's layers share a plan, where that cannot go stale.
-
-    Rules are immutable. A lowering is shared only if it reads the block table afresh in each run.
-    """
-
-    def __init__(self) -> None:
-        self._last: tuple[tuple, EagerPlan] | None = None
-
-    def run(
-        self, batch: Any, table: Any, kernel: str | None, strict: bool | None, *call: Any
-    ) -> torch.Tensor:
-        """`call` is the arguments of `EagerPlan.run`."""
-        question = None
-        if isinstance(batch, (list, tuple)) and (table is None or isinstance(table, torch.Tensor)):
-            layout = None if table is None else (id(table), table.data_ptr(), table.shape, table.stride())
-            question = (tuple(batch), layout, _kernel_name(kernel), _is_strict(strict))
-        last = self._last
-        if last is not None and last[0] == question and _is_reusable(last[1]):
-            return last[1].run(*call)
-        plan = EagerPlan(batch, table, kernel, strict)
-        result = plan.run(*call)
-        self._last = (question, plan) if question is not None and _is_reusable(plan) else None
-        return result
-
-
-def _is_reusable(plan: EagerPlan) -> bool:
-    return all(lowering.serves_later_calls(plan.block_table) for lowering in plan.lowerings.values())
 
 
 def _has_gradient(*given: Any) -> bool:

@@ -1,6 +1,7 @@
 """The engine's real sampler functions."""
 
 import inspect
+import sys
 from importlib import import_module
 
 import pytest
@@ -87,3 +88,16 @@ def test_cuda_keeps_its_compiled_sampler(stock, monkeypatch):
     monkeypatch.setattr(type(current_platform), "is_cuda_alike", lambda platform: True)
     assert not diffusion_gemma_eager.PATCH.needed(stock)
     assert not diffusion_gemma_dtype.PATCH.needed(stock)
+
+
+def test_no_other_patch_installs_a_skipped_one(monkeypatch):
+    from vllm_attn_plugin.engine.patches import diffusion_gemma_dtype, diffusion_gemma_eager
+
+    if not diffusion_gemma_dtype.PATCH.is_active():
+        pytest.skip("this engine needs neither patch")
+    monkeypatch.setenv("VLLM_ATTN_PLUGIN_SKIP", "diffusion_gemma_eager")
+    monkeypatch.setitem(sys.modules, MODULE, module := pristine(MODULE))
+    module.__name__ = MODULE
+    monkeypatch.setitem(diffusion_gemma_eager.PATCH.edits, MODULE, lambda module: pytest.fail("installed"))
+    diffusion_gemma_dtype.PATCH.install()
+    assert module._compiled_sample_step.__wrapped__._torchdynamo_orig_callable

@@ -1,6 +1,5 @@
 import pytest
 
-from vllm_attn_plugin.kernels import api, plan
 from vllm_attn_plugin.kernels.triton import launch, tuning
 
 
@@ -16,6 +15,5 @@ def retile(monkeypatch):
             lambda layer: tuning.Tiles(*(tile._replace(**fields) for tile in usual(layer))),
         )
         monkeypatch.setattr(launch, "_programs", {})
-        monkeypatch.setattr(api, "_last_plan", plan.LastPlan())
 
     return change

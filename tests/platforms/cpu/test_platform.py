@@ -60,14 +60,23 @@ def test_an_answer_can_fill_the_context(model):
     assert len(tokens(model[0], max_tokens=None, ignore_eos=True)) == 64 - 50
 
 
-def test_a_weight_changed_in_place_is_packed_again(model):
-    def negate_the_head(network):
-        network.lm_head.weight.data.neg_()
-
+def test_any_part_of_a_weight_can_change_in_place(model):
     llm, expected = model
-    assert tokens(llm, max_tokens=1) == [expected[-1].argmax()]
-    llm.apply_model(negate_the_head)
+    best, worst = int(expected[-1].argmax()), int(expected[-1].argmin())
+    (head,) = llm.apply_model(lambda network: network.lm_head.weight.data)
+    assert tokens(llm, max_tokens=1) == [best]
+    original = head[worst].clone()
+    head[worst] = 2 * head[best]
+    head[worst, worst % head.shape[1]] = original[worst % head.shape[1]]  # the diagonal stays
     try:
-        assert tokens(llm, max_tokens=1) == [expected[-1].argmin()]
+        assert tokens(llm, max_tokens=1) == [worst]
     finally:
-        llm.apply_model(negate_the_head)
+        head[worst] = original
+
+
+def test_sleep_is_refused_and_the_engine_goes_on(model):
+    llm, expected = model
+    with pytest.raises(NotImplementedError, match=r"cannot sleep .* wake_up\(\)"):
+        llm.sleep()
+    llm.wake_up()
+    assert tokens(llm, max_tokens=1) == [expected[-1].argmax()]

@@ -1,7 +1,6 @@
 """What the public `Plan` and `attention()` cost the host, beyond the kernel's own launch."""
 
 from functools import partial
-from itertools import cycle
 
 import torch
 
@@ -19,20 +18,14 @@ def _repeat_run(kernel: Kernel, device: torch.device) -> Contest:
     return Contest(run, [Peer("the launch alone", problem.ours)])
 
 
-def _one_shot(new_batches: bool, kernel: Kernel, device: torch.device) -> Contest:
+def _one_shot(kernel: Kernel, device: torch.device) -> Contest:
     problem = Problem(Shape((Visibility(1, 1024),) * 8), kernel, device)
-    # A prefix changes nothing without a window, but makes another batch.
-    batches = cycle([problem.shape.batch, problem.shape.with_rules(prefix=int(new_batches)).batch])
-    tensors, table = (problem.query, problem.key, problem.value), problem.block_table
-
-    def call() -> torch.Tensor:
-        return attention(*tensors, next(batches), block_table=table, kernel=kernel.name, strict=True)
-
+    arguments = (problem.query, problem.key, problem.value, problem.shape.batch)
+    call = partial(attention, *arguments, block_table=problem.block_table, kernel=kernel.name, strict=True)
     return Contest(call, [Peer("the launch alone", problem.ours)])
 
 
 WORKLOADS = (
     Workload("plan-run", _repeat_run, "any", host_time=True),
-    Workload("one-shot", partial(_one_shot, True), host_time=True),
-    Workload("one-shot-again", partial(_one_shot, False), host_time=True),
+    Workload("one-shot", _one_shot, host_time=True),
 )

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm_attn_plugin.engine.patches import diffusion_gemma_eager
 from vllm_attn_plugin.engine.patches.diffusion_gemma_eager import MODEL_TYPES, MODULE
 from vllm_attn_plugin.patching.patch import Patch
+from vllm_attn_plugin.patching.registry import install
 from vllm_attn_plugin.patching.wrapping import wrap
 
 _STEP = "_compiled_sample_step"
@@ -30,7 +31,7 @@ def _in_state_dtype(step: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
 
 
 def _edit(module: ModuleType) -> None:
-    diffusion_gemma_eager.PATCH.install()  # first, as it replaces the function that we wrap
+    install(diffusion_gemma_eager.PATCH)  # first, as it replaces the function that we wrap
     wrap(module, _STEP, _in_state_dtype, ["sc_embeds", "normalizer"])
 
 

@@ -106,11 +106,6 @@ class Launches(Lowering):
         arrivals = tensors.get("arrivals", unused)
         return cls(layer, has_prefix, starts, rule, with_work, arrivals, Queue.current(layer.device))
 
-    def serves_later_calls(self, block_table: torch.Tensor | None) -> bool:
-        # A table on the host has its contents checked, and a graph must hold all that it reads.
-        in_place = block_table is None or (block_table is self.rule.table and not block_table.is_cpu)
-        return in_place and not self.queue.capturing and Queue.current(self.layer.device) == self.queue
-
     def with_table(self, block_table: torch.Tensor) -> "Launches":
         table, table_row = _table_and_row(block_table)
         return replace(self, rule=self.rule._replace(table=table, table_row=table_row))

@@ -11,6 +11,7 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.limits import scratch_limits
 from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.step import Step
@@ -55,14 +56,17 @@ class SpanRoute:
     route: Route
 
     @classmethod
-    def checked(cls, config: VllmConfig, spec: LayerSpec, device: torch.device) -> "SpanRoute":
+    def checked(cls, config: VllmConfig, spec: LayerSpec, impl: Any, device: torch.device) -> "SpanRoute":
+        """Self-checked up to the deployment's limits, with the scoring of `impl`."""
         spec = replace(spec, block_size=BLOCK_SIZE)  # the runner splits larger pages
+        shape = spec.shape(KERNEL, device)
 
         def caches(blocks: int) -> tuple[torch.Tensor, torch.Tensor]:
-            key, value = current_policy().scratch_cache(config, spec.shape(KERNEL, device), blocks)
+            key, value = current_policy().scratch_cache(config, shape, blocks)
             return key, value
 
-        return cls(spec, record_of(config).self_check.route(KERNEL, spec, device, settings.strict(), caches))
+        served = (caches, scratch_limits(config, shape), Scoring(impl.scale, sinks=impl.sinks))
+        return cls(spec, record_of(config).self_check.route(KERNEL, spec, device, settings.strict(), *served))
 
     def run(self, impl: Any, step: Step, query: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         """`impl` has written this step's keys and values to its cache."""

@@ -1,6 +1,5 @@
 """The worker: vLLM's own, less the parts that need an accelerator."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +10,6 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_attn_plugin.patching.registry import install, patches_in
-from vllm_attn_plugin.platforms.cpu.patches.linear import reset_packed_weights
 
 # Unless `--kv-cache-memory-bytes` says otherwise, the cache takes at most this much, and at most
 # this share of the free memory.
@@ -37,11 +35,12 @@ class CpuWorker(Worker):
         super().load_model(**options)
         # vLLM drops to one thread after loading, which suits a GPU. Here the threads do the work.
         torch.set_num_threads(threads)
-        reset_packed_weights(self.get_model())
 
-    def apply_model(self, function: Callable[[torch.nn.Module], Any]) -> Any:
-        reset_packed_weights(self.get_model())  # `function` may change any part of a weight
-        return super().apply_model(function)
+    def sleep(self, level: int = 1) -> None:
+        raise NotImplementedError(
+            f"The CPU platform cannot sleep at level {level}, as it has no device memory to release. The "
+            "engine is only paused, as by sleep(level=0): call wake_up() to resume."
+        )
 
     def determine_available_memory(self) -> int:
         share = psutil.virtual_memory().available * DEFAULT_CACHE_SHARE / self.parallel_config.world_size

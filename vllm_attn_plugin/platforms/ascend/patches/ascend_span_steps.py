@@ -34,7 +34,8 @@ def _make_builder(
     for name in layer_names:
         if name in built and stock.SPAN_STEPS in built[name].treatment.corrections:
             step_fields.require(vllm_config.model_config)
-            setattr(layers[name].impl, SPAN_ROUTE, SpanRoute.checked(vllm_config, built[name].spec, device))
+            impl = layers[name].impl
+            setattr(impl, SPAN_ROUTE, SpanRoute.checked(vllm_config, built[name].spec, impl, device))
             setattr(builder, _HAS_SPANS, True)
 
 
