@@ -1,5 +1,7 @@
 """What vLLM and vllm-omni call in every process. Importing this module imports neither, nor torch."""
 
+from functools import cache
+
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.patching.registry import install, patches_in
 
@@ -49,6 +51,7 @@ def register_diffusion() -> None:
         install(*patches_in(DIFFUSION_PATCHES))
 
 
+@cache
 def skippable() -> dict[str, str]:
     """Each name that `VLLM_ATTN_PLUGIN_SKIP` takes, on any platform, and what is wrong without it."""
     from vllm_attn_plugin.engine.policy import policy_for
@@ -63,16 +66,20 @@ def skippable() -> dict[str, str]:
     )
 
 
+def validate_skips() -> None:
+    """Raise `ValueError` for a name that cannot be skipped. Knowing the names takes importing vLLM."""
+    if unknown := [name for name in settings.skipped() if name not in skippable()]:
+        raise ValueError(
+            f"{settings.SKIP_VARIABLE} names {', '.join(unknown)}, which cannot be skipped. "
+            f"Use any of: {', '.join(sorted(skippable()))}."
+        )
+
+
 def _announce_skips() -> None:
-    if not (names := settings.skipped()):
+    if not settings.skipped():
         return
     from vllm_attn_plugin.engine.log import logger
 
-    known = skippable()
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(
-            f"{settings.SKIP_VARIABLE} names {', '.join(unknown)}, which cannot be skipped. "
-            f"Use any of: {', '.join(sorted(known))}."
-        )
-    for name in names:
-        logger.warning_once("vllm-attn-plugin: skipping %s. %s.", name, known[name])
+    validate_skips()
+    for name in settings.skipped():
+        logger.warning_once("vllm-attn-plugin: skipping %s. %s.", name, skippable()[name])

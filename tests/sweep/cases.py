@@ -1,6 +1,6 @@
 """The architectures that vLLM and transformers share, and the attention options to try on each."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import transformers
 from vllm.model_executor.models import registry
@@ -32,6 +32,26 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 # A config may carry a window that its model's code never reads. vLLM treats all models alike here.
 STRAY_WINDOW = ("LlamaForCausalLM", "GraniteForCausalLM", "GPT2LMHeadModel", "BertModel")
 LOCAL = ("sliding_window", "attention_chunk_size")
+STRAY_CAP = ("LlamaForCausalLM", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+# Each field that the audit reads is overridden on every config that uses it, with this value.
+OVERRIDES = {
+    **dict.fromkeys(["sliding_window", "sliding_window_size", "local_attention"], WINDOW // 2),
+    "attention_chunk_size": WINDOW,
+    "attn_logit_softcapping": None,
+    "query_pre_attn_scalar": 50,
+    "attention_multiplier": 0.15,
+}
+# `architectures` names another class than the auto class picks, under these fields.
+OTHER_CLASSES = {
+    "MistralForCausalLM": {
+        "ministral_layout": {"num_hidden_layers": 4, "layer_types": [FULL, SLIDING, SLIDING, SLIDING]},
+        "as_llama": {"model_type": "llama", "sliding_window": None},
+    },
+    "LlamaForCausalLM": {
+        "as_mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+        "as_ministral": {"model_type": "ministral", "sliding_window": WINDOW, "layer_types": [SLIDING, FULL]},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,9 @@ class Case:
     task: str
     changes: dict = field(default_factory=dict)  # to the model's config
     options: dict = field(default_factory=dict)  # for the engine
+    form: str = "current"  # of its `config.json`: see `publishing.py`
+    typed: dict = field(default_factory=dict)  # into that file, by its publisher
+    overrides: dict = field(default_factory=dict)  # by the user
 
     @property
     def name(self):
@@ -82,7 +105,11 @@ def cases_of(architecture, task):
     if architecture.startswith("PaliGemma"):
         yield Case(architecture, "pooling", "token_embed")
     elif not architecture.startswith("ColPali"):  # their prompts are bidirectional whatever the options
-        yield from _text_variants(architecture, task, fields(language_config(config)))
+        values = fields(language_config(config))
+        variants = list(_text_variants(architecture, task, values))
+        yield from variants
+        yield from _published(Case(architecture, "default", task), variants)
+        yield from _overridden(Case(architecture, "default", task), variants, vars(language_config(config)))
 
 
 def _text_variants(architecture, task, values):
@@ -102,6 +129,10 @@ def _text_variants(architecture, task, values):
         yield Case(architecture, "layer_types", task, changes)
     if architecture in STRAY_WINDOW:
         yield Case(architecture, "stray_window", task, window)
+    if architecture in STRAY_CAP:
+        yield Case(architecture, "stray_cap", task, {"attn_logit_softcapping": 2.0})
+    if architecture in ("GemmaForCausalLM", "Gemma2ForCausalLM"):
+        yield Case(architecture, "bidirectional_flag", task, {"use_bidirectional_attention": True})
     if "use_bidirectional_attention" in values:
         both_ways = "all" if "Gemma4" in architecture else True
         yield Case(architecture, "bidirectional", "token_embed", {"use_bidirectional_attention": both_ways})
@@ -110,6 +141,38 @@ def _text_variants(architecture, task, values):
         if architecture in registry._TEXT_GENERATION_MODELS and any(map(values.get, LOCAL)):
             dense = {"moe_layers": []} if "moe_layers" in values else {}  # it cannot load Llama 4's experts
             yield Case(architecture, "transformers_impl", task, dense, {"model_impl": "transformers"})
+
+
+def _published(default, variants):
+    windowed = next((case for case in variants if case.variant == "window"), default)
+    yield replace(windowed, variant="legacy_keys", form="legacy")
+    yield replace(default, variant="nulls", form="nulls")
+    for variant, typed in OTHER_CLASSES.get(default.architecture, {}).items():
+        yield replace(default, variant=variant, typed=typed)
+
+
+def _overridden(default, variants, values):
+    """The checkpoint leaves out what transformers derives, so that an override has to reach that too."""
+    plain = replace(default, form="underived")
+    for name, value in OVERRIDES.items():
+        if values.get(name):
+            yield replace(plain, variant=f"set_{name}", overrides={name: value})
+    for case in variants:
+        # Every model takes `is_causal`. It is its effect on windows that an override could lose.
+        is_common = case.variant == "not_causal" and not any(map(values.get, LOCAL))
+        if not (case.options or case.variant.startswith("stray") or is_common):
+            yield replace(plain, variant=f"set_{case.variant}", task=case.task, overrides=case.changes)
+        if case.variant == "window":
+            off = (
+                {"use_sliding_window": False} if "use_sliding_window" in values else {"sliding_window": None}
+            )
+            yield replace(plain, variant="unset_window", changes=case.changes, overrides=off)
+        if case.variant == "window" and "max_window_layers" in values:
+            changes = case.changes | {"max_window_layers": 0}
+            yield replace(plain, variant="unset_every_window", changes=changes, overrides=off)
+            yield replace(
+                plain, variant="set_max_window_layers", changes=changes, overrides={"max_window_layers": 1}
+            )
 
 
 def _rearranged(kinds):

@@ -14,7 +14,6 @@ MEANINGS = {
     "mended": "vLLM builds other attention. With the named mends it gives transformers' answers",
     "refused": "Start-up ends in the named refusal",
     "disputed": "The references disagree. [model-rules.md](model-rules.md) says which we follow, and why",
-    "warned": "It differs, with no mend: a warning, or an error in strict mode",
     "unchecked": "Its layers could not be compared, and start-up says so",
     "not run": "The sweep could not run it on the CPU. That says nothing about an accelerator",
     "differs": "It differs and nothing says so. This is a bug in the plugin",

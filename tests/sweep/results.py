@@ -11,7 +11,6 @@ STATUSES = (
     "mended",
     "refused",
     "disputed",
-    "warned",
     "unchecked",
     "not run",
     *FAILURES,
@@ -62,7 +61,7 @@ class Result:
         if alone and alone.agrees:
             return "false alarm"
         if served.refusals:
-            return "warned" if served.refusals == ["unlike_reference"] else "refused"
+            return "refused"
         if served.error:
             return "unproven" if served.names("mended") else "not run"
         if "unread_window" in served.names("disputed"):  # transformers cannot run the rule that we follow

@@ -1,5 +1,6 @@
 """A case's random model, asked about text alone."""
 
+import json
 import os
 
 import torch
@@ -10,11 +11,20 @@ from vllm.config import PoolerConfig
 
 from tests.support.engines import generate, generation_error, token_prompts
 from tests.support.tiny_models import tokenizer
+from tests.sweep import publishing
 from tests.sweep.configs import MAX_TOKENS, language_config, tiny_config
 from tests.sweep.exceptions import DROPPED_WEIGHTS
+from vllm_attn_plugin.models.checkpoint import Checkpoint
+from vllm_attn_plugin.models.resolution import resolve_reference
 
 MAX_PARAMETERS = 40_000_000
 BUDGET = 48
+REFERENCE_TASKS = {
+    "generate": "generate",
+    "token_embed": "embed",
+    "classify": "classify",
+    "token_classify": "classify",
+}
 # The first is longer than any window or chunk, and than a step's token budget. The last has a single key
 # to attend to, so a gap there is not the mask's or the scale's.
 PROMPTS = token_prompts(90, 23, 1)
@@ -24,9 +34,15 @@ class TextModel:
     """Saved in `folder` for the engine, and kept as the reference."""
 
     def __init__(self, case, folder):
-        config = tiny_config(case.architecture, case.changes)
+        tiny = tiny_config(case.architecture, case.changes)
+        path, file = publishing.text_path(tiny), folder / "config.json"
+        self.overrides = publishing.nested(path, case.overrides) if case.overrides else {}
+        # The reference finds the overrides in the file. The engine is given them apart.
+        file.write_text(json.dumps(publishing.saved(tiny, case.form, case.typed | case.overrides)))
+        model_class, config = resolve_reference(Checkpoint(str(folder), REFERENCE_TASKS[case.task]))
+        if case.task == "token_embed":  # the same model, with the head whose weights the engine expects
+            model_class = getattr(transformers, case.architecture)
         config._attn_implementation = "eager"  # SDPA would drop a soft cap
-        model_class = getattr(transformers, case.architecture)
         with torch.device("meta"):
             if (size := model_class(config).num_parameters()) > MAX_PARAMETERS:
                 raise ValueError(f"the cut-down config still has {size // 10**6} million parameters")
@@ -34,14 +50,15 @@ class TextModel:
         self.task, self.reference = case.task, model_class(config).eval()
         randomise(self.reference)
         self.reference.save_pretrained(folder)
+        file.write_text(json.dumps(publishing.saved(tiny, case.form, case.typed)))
         tokenizer().save_pretrained(folder)
-        if case.variant == "bidirectional" and config.model_type in ("gemma", "gemma2"):
+        if case.variant.endswith("bidirectional") and config.model_type in ("gemma", "gemma2"):
             _run_as_flash_attention_would(config)
         if config.model_type == "modernbert-decoder":  # its eager form needs a mask, even for an encoder
             config._attn_implementation = "sdpa"
 
     def options(self):
-        config, options = self.reference.config, {"max_model_len": MAX_TOKENS}
+        config, options = self.reference.config, {"max_model_len": MAX_TOKENS, "hf_overrides": self.overrides}
         if language_config(config) is not config:
             options["language_model_only"] = True
         if getattr(language_config(config), "kv_lora_rank", None):

@@ -13,10 +13,11 @@ from tests.support.engines import engine
 from tests.sweep import images
 from tests.sweep.configs import MAX_TOKENS, language_config, tiny_config
 from tests.sweep.results import Trial
-from tests.sweep.text import TextModel
+from tests.sweep.text import REFERENCE_TASKS, TextModel
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import startup
 from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.reference import read_reference
 
 OPTIONS = {"kv_cache_memory_bytes": 2**24, "max_num_seqs": 4, "block_size": 16, "enforce_eager": True}
@@ -24,7 +25,7 @@ OPTIONS = {"kv_cache_memory_bytes": 2**24, "max_num_seqs": 4, "block_size": 16, 
 
 def run(case, skipped, folder, cleanup):
     """This changes the environment, so give it a process of its own. `cleanup` is an `ExitStack`."""
-    os.environ[settings.SKIP_VARIABLE] = ",".join(skipped)
+    os.environ[settings.SKIP_VARIABLE] = ",".join([*skipped, "unchecked"])  # which is an outcome of its own
     cleanup.enter_context(torch.no_grad())
     audit = cleanup.enter_context(mock.patch.object(startup, "audit_model", wraps=startup.audit_model))
     trial, stage = Trial(), "transformers"
@@ -50,7 +51,7 @@ def run(case, skipped, folder, cleanup):
     if case.variant == "default" and (trial.error or trial.unchecked):
         problem = record_of(audit.call_args_list[0].args[0]).reading_problem if audit.called else None
         tried = problem and problem.startswith("its reference cannot be read")
-        trial.unread = problem if tried else _reading_problem(case.architecture)
+        trial.unread = problem if tried else _reading_problem(case, folder)
     return trial
 
 
@@ -69,10 +70,11 @@ def _follow_disputes(reference, names):
             module.attn_temperature_tuning = False
 
 
-def _reading_problem(architecture):
+def _reading_problem(case, folder):
     """Whether the reference can be read does not depend on whether the CPU can run the model."""
     try:
-        config = tiny_config(architecture)
+        config = tiny_config(case.architecture)
     except Exception:
-        config = getattr(transformers, architecture).config_class()
-    return read_reference(config, architecture, False, MAX_TOKENS).problem
+        config = getattr(transformers, case.architecture).config_class(architectures=[case.architecture])
+    config.to_json_file(Path(folder, "config.json"))
+    return read_reference(Checkpoint(folder, REFERENCE_TASKS[case.task]), MAX_TOKENS).problem

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from vllm_attn_plugin import entry_points, settings
 from vllm_attn_plugin.cli.output import UsageError, one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.route import get_kernel
@@ -72,6 +73,12 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     from vllm.transformers_utils.config import get_config
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    try:
+        if settings.backend() != settings.OFF:
+            entry_points.validate_skips()
+    except ValueError as error:
+        raise UsageError(error) from error
+
     def refuse(message: str) -> None:
         raise UsageError(message)
 
@@ -88,8 +95,13 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     try:
         with _unlogged():
             source = arguments.hf_config_path or arguments.model
+            revisions = (arguments.revision, arguments.code_revision)
             get_config(
-                source, arguments.trust_remote_code, arguments.revision, config_format=arguments.config_format
+                source,
+                arguments.trust_remote_code,
+                *revisions,
+                arguments.config_format,
+                token=arguments.hf_token,
             )
     except Exception as error:
         # A first line that ends in a colon only announces the cause.

@@ -6,25 +6,21 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.built_layer import spec_of_arguments
-from vllm_attn_plugin.engine.compat import takes_scale_as_it_runs
-from vllm_attn_plugin.engine.model_audit import log_finding, runs_prompt_as_span
+from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
 from vllm_attn_plugin.engine.model_rules import prompt_as_span
+from vllm_attn_plugin.engine.outcomes import OTHER_CODE, judge, log_findings, refusals_for, refused
 from vllm_attn_plugin.engine.record import BuiltLayer
 from vllm_attn_plugin.engine.reference import reading_of
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import choose, treat
 from vllm_attn_plugin.engine.validation import validate
 from vllm_attn_plugin.kernels.route import Choice
-from vllm_attn_plugin.models.comparison import Difference, differences, head_differences, slope_differences
-from vllm_attn_plugin.models.disputes import DISPUTES
+from vllm_attn_plugin.models import comparison
+from vllm_attn_plugin.models.disputes import dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
-
-# A layer of one of these classes can become one of another. Any other has behaviour of its own.
-_PLAIN_CLASSES = ("Attention", "EncoderOnlyAttention", "ChunkedLocalAttention")
 
 
 def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> BuiltLayer:
@@ -33,16 +29,18 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     reference = None if drafter else _counterpart(config, arguments.get("prefix", ""), unmended)
     asked = spec = unmended
     findings: list[Finding] = []
+    unknown: tuple[str, ...] = ()
     if reference is not None:
+        unknown = comparison.not_compared(unmended, reference)
         asked = spec = _with_spans(config, unmended, reference)
         if not spec.mask.bidirectional_prompt:
             unmended = spec
         if reference.spec.mask.spans:  # even if the engine was told to keep none
             asked = replace(asked, mask=replace(asked.mask, spans=True))
         if reference.dispute:
-            findings.append(Finding(reference.dispute, Outcome.DISPUTED, DISPUTES[reference.dispute]))
+            findings.append(dispute(reference.dispute))
         for difference in _differences(config, spec, reference, arguments):
-            if finding := _judge(config, difference, type(layer).__name__, arguments):
+            if finding := judge(config.model_config, difference, unmended, type(layer).__name__, arguments):
                 findings.append(finding)
                 if finding.outcome is not Outcome.DISPUTED:
                     asked = difference.cured(asked)
@@ -50,8 +48,8 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
                     spec = difference.cured(spec)
     elif not drafter and _ignores_is_causal(config, unmended):
         text = "The checkpoint says is_causal=False, and vLLM builds causal attention"
-        findings.append(Finding("direction", Outcome.WARNED, text))
-    problems = [problem for finding in findings for problem in _refusals(finding)]
+        findings.append(refused("direction", text, OTHER_CODE))
+    problems = refusals_for(findings)
     treatment = treat(config, spec, drafter)
     if treatment.kernel and arguments.get("query_pre_quantized") and spec.kv_dtype.itemsize == 1:
         problem = NotImplementedError(
@@ -62,19 +60,21 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
     refuse(problems)
     if treatment.kernel and not drafter and choose(config).kernel is None:
         validate(config, Choice(treatment.kernel, treatment.reason))  # the configuration did not reveal it
-    for finding in findings:
-        log_finding(finding)
-    return BuiltLayer(unmended, asked, spec, treatment, drafter, reference is not None, tuple(findings))
+    log_findings(findings)
+    compared = reference is not None
+    return BuiltLayer(unmended, asked, spec, treatment, drafter, compared, tuple(findings), unknown)
 
 
 def _differences(
     config: VllmConfig, built: LayerSpec, reference: ReferenceLayer, arguments: dict[str, Any]
-) -> Iterator[Difference]:
-    yield from differences(built, reference, config.model_config.max_model_len)
+) -> Iterator[comparison.Difference]:
+    yield from comparison.differences(built, reference, config.model_config.max_model_len)
     if built.scores.alibi:
-        yield from slope_differences([float(slope) for slope in arguments["alibi_slopes"]], reference)
+        yield from comparison.slope_differences(
+            [float(slope) for slope in arguments["alibi_slopes"]], reference
+        )
     if config.model_config.using_transformers_backend():
-        yield from head_differences(built, reference, config.parallel_config.tensor_parallel_size)
+        yield from comparison.head_differences(built, reference, config.parallel_config.tensor_parallel_size)
 
 
 def _is_drafter(config: VllmConfig) -> bool:
@@ -112,36 +112,3 @@ def _with_spans(config: VllmConfig, built: LayerSpec, reference: ReferenceLayer)
     elif mask.spans and any(each.spans for each in reading_of(model).masks):
         mask = replace(mask, spans=asked.spans, longest_span=asked.longest_span)
     return replace(built, mask=mask)
-
-
-def _judge(
-    config: VllmConfig, difference: Difference, layer_class: str, arguments: dict[str, Any]
-) -> Finding | None:
-    model, name, text = config.model_config, difference.name, str(difference)
-    if name == "bidirectional_prompt" and model.is_multimodal_model:
-        return None  # `audit_model` has its finding
-    if name == "direction" and model.runner_type == "pooling" and layer_class == "PrefillPrefixLMAttention":
-        return None  # it sees all of a prompt, and nothing is generated
-    if name == "scale" and model.using_transformers_backend() and takes_scale_as_it_runs():
-        return None
-    if name == "window" and not any(mask.window for mask in reading_of(model).masks):
-        return Finding("unread_window", Outcome.DISPUTED, DISPUTES["unread_window"])
-    reshapes = name in ("direction", "chunks")
-    if difference.cure is None or (reshapes and layer_class not in _PLAIN_CLASSES):
-        return Finding(name, Outcome.WARNED, text)
-    if settings.skips(name):
-        return Finding(name, Outcome.WARNED, f"{text}. {settings.SKIP_VARIABLE} skips the mend")
-    if name == "direction" and model.runner_type != "pooling":
-        return Finding(name, Outcome.WARNED, text)
-    if name == "direction" and arguments.get("kv_sharing_target_layer_name"):
-        return Finding("shared_encoder_keys", Outcome.REFUSED, text)
-    return Finding(name, Outcome.MENDED, text)
-
-
-def _refusals(finding: Finding) -> Iterator[Exception]:
-    if finding.outcome is Outcome.REFUSED:
-        cure = "Its layers share keys through a cache, which an encoder lacks. Serve a causal checkpoint."
-        yield refusal(finding.name, NotImplementedError(f"{finding.text}. {cure}"))
-    elif finding.outcome is Outcome.WARNED and settings.strict() and not settings.skips(finding.name):
-        cure = f"No mend is known. Try --model-impl transformers, or unset {settings.STRICT_VARIABLE}."
-        yield refusal("unlike_reference", RuntimeError(f"{finding.text}. {cure}"))

@@ -1,6 +1,7 @@
 """What the model's rule demands of the configuration, before any layer is built."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 
@@ -9,11 +10,12 @@ from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.compat import takes_prompt_spans
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_rules import has_bidirectional_prompt, is_encoder
+from vllm_attn_plugin.engine.outcomes import log_findings, mended, refusals_for, refused
 from vllm_attn_plugin.engine.record import record_of
-from vllm_attn_plugin.engine.reference import reading_of
+from vllm_attn_plugin.engine.reference import reading_of, takes_images
 from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.kernels.route import Choice
-from vllm_attn_plugin.models.disputes import DISPUTES
+from vllm_attn_plugin.models.disputes import dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.spec import Direction
 
@@ -26,9 +28,11 @@ def audit_model(config: VllmConfig) -> None:
         return
     record, reading = record_of(config), reading_of(model)
     record.reading_problem = reading.problem
-    findings = [Finding(name, Outcome.DISPUTED, DISPUTES[name]) for name in _disputes(model)]
+    findings = [dispute(name) for name in _disputes(model)]
     if any(mask.spans for mask in reading.masks) and not model.is_mm_prefix_lm:
         findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
+    elif spans.has_spans(config) and not takes_images(model) and not has_bidirectional_prompt(model):
+        _set_spans(model, False)  # vLLM keeps them while any modality is on, and 0.23 always does
     if has_bidirectional_prompt(model) and model.is_multimodal_model:
         findings.append(_turn_spans_on(model, "bidirectional_prompt", "a bidirectional prompt"))
         if findings[-1].outcome is Outcome.MENDED:
@@ -37,17 +41,23 @@ def audit_model(config: VllmConfig) -> None:
     if (is_encoder(model) or has_bidirectional_prompt(model)) and not settings.skips("whole_prompts"):
         _prefill_whole_prompts(config)
     record.model_findings = findings
-    for finding in findings:
-        log_finding(finding)
+    log_findings(findings)
 
 
 def runs_prompt_as_span(model: ModelConfig) -> bool:
     return vars(model).get(_PROMPT_SPANS, False)
 
 
-def log_finding(finding: Finding) -> None:
-    log = logger.info_once if finding.outcome is Outcome.DISPUTED else logger.warning_once
-    log("vllm-attn-plugin: %s (%s). %s.", finding.outcome.value, finding.name, finding.text)
+def unchecked_problems(reason: str | None) -> Iterator[Exception]:
+    """An unchecked model is an error in strict mode. Otherwise this warns of it."""
+    if reason is None:
+        return
+    problem = f"The model is unchecked, so its attention may be wrong: {reason.rstrip('.')}."
+    if settings.strict():
+        cure = f"Test it with `vllm-attn verify --model`, or unset {settings.STRICT_VARIABLE}."
+        yield refusal("unchecked", RuntimeError(f"{problem} {cure}"))
+    else:
+        logger.warning_once("vllm-attn-plugin: %s", problem)
 
 
 def _disputes(model: ModelConfig) -> Iterator[str]:
@@ -63,14 +73,18 @@ def _disputes(model: ModelConfig) -> Iterator[str]:
 
 def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:
     text = f"The model asks for {asked}, and vLLM builds causal attention"
-    if settings.skips(name):
-        return Finding(name, Outcome.WARNED, f"{text}. {settings.SKIP_VARIABLE} skips the mend")
     if getattr(model.hf_config, "is_mm_prefix_lm", None) is False:
-        return Finding(name, Outcome.WARNED, f"{text}, as is_mm_prefix_lm=False tells it to")
+        text_only = f", or {spans.TEXT_ONLY}" * (name == "spans")
+        return refused(name, text, f"Take is_mm_prefix_lm=False out of the configuration{text_only}")
+    if (finding := mended(name, text)).outcome is Outcome.MENDED:
+        _set_spans(model, True)
+    return finding
+
+
+def _set_spans(model: ModelConfig, on: bool) -> None:
     # vLLM derives the second from the first whenever it copies the configuration.
-    model.hf_config.is_mm_prefix_lm = model.model_arch_config.is_mm_prefix_lm = True
+    model.hf_config.is_mm_prefix_lm = model.model_arch_config.is_mm_prefix_lm = on
     vars(model).pop("is_mm_prefix_lm", None)  # a cached property
-    return Finding(name, Outcome.MENDED, text)
 
 
 def _prefill_whole_prompts(config: VllmConfig) -> None:
@@ -111,26 +125,48 @@ def fit_whole_prompts(config: VllmConfig) -> None:
 def model_problems(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
     """Rules that no backend can keep under this configuration."""
     model = config.model_config
-    masks = reading_of(model).masks
+    reading = reading_of(model)
+    masks = reading.masks
+    yield from refusals_for(record_of(config).model_findings)
+    if reading.unfinished:
+        problem: Exception = RuntimeError(
+            f"This model cannot be checked, because {reading.problem}. Another replica might then serve "
+            "other attention. Start it again once the host has time and memory to spare. If the hub is "
+            "out of reach, set HF_HUB_OFFLINE=1."
+        )
+        yield refusal("unfinished_reading", problem)
+    elif model.runner_type != "draft":
+        yield from unchecked_problems(reading.problem)
     if (
         model.runner_type == "generate"
         and masks
         and all(m.direction is Direction.BIDIRECTIONAL for m in masks)
     ):
-        problem: Exception = ValueError(
+        problem = ValueError(
             "This model's attention is bidirectional, so it cannot generate token by token. Pass "
             "--runner pooling --convert embed, or serve a causal checkpoint."
         )
         yield refusal("bidirectional_generation", problem)
-    chunks = getattr(model.hf_text_config, "dual_chunk_attention_config", None)
-    if chunks and model.max_model_len > chunks["chunk_size"]:
-        problem = NotImplementedError(
-            f"Beyond {chunks['chunk_size']} tokens this checkpoint asks for dual-chunk attention, which vLLM "
-            f"would run as plain attention. Pass --max-model-len {chunks['chunk_size']}, where the two agree."
-        )
-        yield refusal("dual_chunks", problem)
+    if chunks := getattr(model.hf_text_config, "dual_chunk_attention_config", None):
+        yield from _dual_chunk_problems(chunks, model.max_model_len)
     if has_bidirectional_prompt(model):
         yield from _prompt_problems(config)
+
+
+def _dual_chunk_problems(chunks: Any, max_length: int) -> Iterator[Exception]:
+    size = chunks.get("chunk_size") if isinstance(chunks, dict) else None
+    if not isinstance(size, int) or size < 1:
+        text = (
+            "This checkpoint asks for dual-chunk attention, which vLLM would run as plain attention, and its "
+            "dual_chunk_attention_config has no chunk_size up to which the two agree. Add that number."
+        )
+        yield refusal("dual_chunks", ValueError(text))
+    elif max_length > size:
+        text = (
+            f"Beyond {size} tokens this checkpoint asks for dual-chunk attention, which vLLM "
+            f"would run as plain attention. Pass --max-model-len {size}, where the two agree."
+        )
+        yield refusal("dual_chunks", NotImplementedError(text))
 
 
 def _prompt_problems(config: VllmConfig) -> Iterator[Exception]:

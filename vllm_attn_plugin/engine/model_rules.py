@@ -43,7 +43,9 @@ def layer_kinds(config: VllmConfig) -> list[LayerKind]:
     model = config.model_config
     if model is None or not has_dense_layers(model):
         return []
-    layers = [(layer.spec, layer.cross) for layer in reading_of(model).layers] or _as_vllm_describes(model)
+    read = reading_of(model).layers
+    is_known = read and all(layer.reach_is_known for layer in read)
+    layers = [(layer.spec, layer.cross) for layer in read] if is_known else _as_vllm_describes(model)
     return kinds_of([on_one_rank(config, _as_served(model, spec, cross)) for spec, cross in layers])
 
 
@@ -76,9 +78,12 @@ def on_one_rank(config: VllmConfig, spec: LayerSpec) -> LayerSpec:
 
 
 def _as_served(model: ModelConfig, spec: LayerSpec, cross: bool) -> LayerSpec:
+    mask = replace(spec.mask, spans=spec.mask.spans and model.is_mm_prefix_lm)
+    if model.disable_sliding_window and not mask.keeps_prompt:
+        mask = replace(mask, window=None)
     return replace(
         spec,
-        mask=prompt_as_span(model, replace(spec.mask, spans=spec.mask.spans and model.is_mm_prefix_lm)),
+        mask=prompt_as_span(model, mask),
         cached=cross or spec.mask.direction is not Direction.BIDIRECTIONAL,
     )
 

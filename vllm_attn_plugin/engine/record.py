@@ -21,6 +21,7 @@ class BuiltLayer:
     drafter: bool = False
     compared: bool = False  # with a layer of the reference
     findings: tuple[Finding, ...] = ()
+    not_compared: tuple[str, ...] = ()  # the properties of which the reading lost track
 
     @property
     def mends(self) -> tuple[str, ...]:
@@ -41,6 +42,10 @@ class EngineRecord:
     def findings(self) -> list[Finding]:
         of_layers = (finding for layer in self.layers.values() for finding in layer.findings)
         return list(dict.fromkeys([*self.model_findings, *of_layers]))
+
+    @property
+    def not_compared(self) -> list[str]:
+        return list(dict.fromkeys(name for layer in self.layers.values() for name in layer.not_compared))
 
     @property
     def unchecked_reason(self) -> str | None:

@@ -1,22 +1,39 @@
 """A model's reference, read once, as far as it applies to this deployment."""
 
-from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 from vllm.config import ModelConfig
 
+from vllm_attn_plugin.models.checkpoint import Checkpoint, Task
 from vllm_attn_plugin.models.disputes import as_we_follow
 from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.reference import read_reference
 from vllm_attn_plugin.models.spec import Direction
 
 _READING = "_vllm_attn_plugin_reading"
-_CHECKPOINT_CONFIG = "_vllm_attn_plugin_checkpoint_config"
 
 
-def keep_checkpoint_config(model: ModelConfig) -> None:
-    vars(model)[_CHECKPOINT_CONFIG] = deepcopy(model.hf_config)
+def checkpoint_of(model: ModelConfig) -> Checkpoint:
+    task: Task = "generate"
+    if model.runner_type == "pooling":
+        classifies = model.convert_type == "classify" or (model.architecture or "").endswith("Classification")
+        task = "classify" if classifies else "embed"
+    checkpoint = Checkpoint(
+        model.model,
+        task,
+        model.hf_overrides,
+        model.trust_remote_code,
+        model.revision,
+        model.code_revision,
+        model.hf_token,
+        engine_config=model.hf_config,
+    )
+    if model.hf_config_path in (None, model.model):
+        return checkpoint
+    revision = getattr(model, "_hf_config_revision", None) or model.revision
+    return replace(
+        checkpoint, config_source=replace(checkpoint, name=model.hf_config_path, revision=revision)
+    )
 
 
 def reading_of(model: ModelConfig) -> Reading:
@@ -44,36 +61,44 @@ def _read(model: ModelConfig) -> Reading:
         return Reading(
             problem="its rule changes from step to step, which one run of its reference cannot show"
         )
-    reading = _read_under(model, vars(model).pop(_CHECKPOINT_CONFIG, model.hf_config))
+    checkpoint = checkpoint_of(model)
+    reading = read_reference(checkpoint, model.max_model_len)
     # A hook may have learnt from fields that only vLLM knows that this checkpoint is bidirectional.
     made_bidirectional = getattr(model.hf_text_config, "is_causal", True) is False
     if made_bidirectional and any(mask.direction is Direction.CAUSAL for mask in reading.masks):
-        reading = _read_under(model, model.hf_config)
+        reading = read_reference(checkpoint, model.max_model_len, bidirectional=True)
+    reading = reading.renumbered(getattr(model.hf_text_config, "num_hidden_layers", None))
     return replace(reading, layers=tuple(_as_deployed(model, layer) for layer in reading.layers))
-
-
-def _read_under(model: ModelConfig, config: Any) -> Reading:
-    if model.disable_sliding_window:
-        config = deepcopy(config)  # vLLM has erased the window, which sliding layers cannot run without
-        config.get_text_config().sliding_window = 2**30
-    # Before any conversion for pooling, and whichever of vLLM's classes serves it.
-    architecture = next(iter(getattr(config, "architectures", None) or model.architectures), None)
-    return read_reference(config, architecture, model.trust_remote_code, model.max_model_len)
 
 
 def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
     mask = layer.spec.mask
-    if mask.spans and _takes_images(model):
+    if mask.spans and takes_images(model):
         mask = replace(mask, longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0))
     elif mask.spans:
         mask = replace(mask, spans=False, clamp_spans=False)
-    if mask.bidirectional_prompt and model.runner_type == "pooling":  # all of a sequence is its prompt
+    # All of a pooled sequence is its prompt.
+    if model.runner_type == "pooling" and (mask.bidirectional_prompt or layer.flagged_bidirectional):
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
+        layer = replace(layer, flagged_bidirectional=False)
     return as_we_follow(model.hf_text_config, layer.with_mask(mask), not model.using_transformers_backend())
 
 
-def _takes_images(model: ModelConfig) -> bool:
-    media = model.multimodal_config
-    if model.is_mm_prefix_lm:
+def takes_images(model: ModelConfig) -> bool:
+    """Whether a request can hold an image or a video, or embeddings of one."""
+    if (media := model.multimodal_config) is None:
+        return False
+    if media.get_limit_per_prompt("image") or media.enable_mm_embeds:
         return True
-    return media is not None and media.get_limit_per_prompt("image") > 0
+    # A modality that the model lacks has a limit too.
+    return bool(model.is_mm_prefix_lm and media.get_limit_per_prompt("video") and _knows_video(model))
+
+
+def _knows_video(model: ModelConfig) -> bool:
+    from vllm.model_executor.model_loader import get_model_cls
+
+    try:
+        get_model_cls(model).get_placeholder_str("video", 0)
+    except ValueError:
+        return False
+    return True

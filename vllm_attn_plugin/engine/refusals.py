@@ -19,7 +19,10 @@ REFUSALS = {
     "prompt_runner": "A bidirectional prompt runs causal",
     "shared_encoder_keys": "A bidirectional model whose layers share keys runs causal",
     "dual_chunks": "Beyond its first chunk, the model sees positions that it was not trained on",
-    "unlike_reference": "In strict mode too, a difference from the reference that has no mend is served",
+    "unlike_reference": "A difference from the reference that has no mend is served",
+    "unchecked": "Strict mode serves a model that was not compared with its reference",
+    "unfinished_reading": "A replica that could not read the reference serves without its mends",
+    "image_scheduler": "A scheduler may cut an image in two, whose first tokens then miss its last",
 }
 
 

@@ -22,26 +22,32 @@ _VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NOT_RUN}
 class Report(NamedTuple):
     routes: list[LayerRoute]
     unchecked_reason: str | None  # why the model was not compared with its reference
+    not_compared: tuple[str, ...] = ()  # the properties of which the reading lost track
 
     @classmethod
     def merged(cls, reports: Sequence["Report"]) -> "Report":
-        reasons = (report.unchecked_reason for report in reports)
         return cls(
-            [route for report in reports for route in report.routes], next(filter(None, reasons), None)
+            [route for report in reports for route in report.routes],
+            next(filter(None, (report.unchecked_reason for report in reports)), None),
+            tuple(dict.fromkeys(name for report in reports for name in report.not_compared)),
         )
 
     def __str__(self) -> str:
         table = format_table(self.routes) if self.routes else "This model has no attention layer."
         if self.unchecked_reason:
             return f"{table}\nThe model is unchecked: {self.unchecked_reason.rstrip('.')}."
-        return f"{table}\nThe model was checked against its reference."
+        exceptions = f", except for its {' and '.join(self.not_compared)}" * bool(self.not_compared)
+        return f"{table}\nThe model was checked against its reference{exceptions}."
 
 
 def worker_report(worker: Any) -> Report:
     """For `collective_rpc`."""
-    config = worker.vllm_config
+    config, record = worker.vllm_config, record_of(worker.vllm_config)
     routes = [route._replace(rank=worker.rank) for route in layer_routes(config)]
-    return Report(routes, record_of(config).unchecked_reason)
+    # One stage of a hybrid model's pipeline may have none of its dense layers.
+    is_elsewhere = not record.layers and config.parallel_config.pipeline_parallel_size > 1
+    reason = record.reading_problem if is_elsewhere else record.unchecked_reason
+    return Report(routes, reason, tuple(record.not_compared))
 
 
 def layer_routes(config: VllmConfig) -> Iterator[LayerRoute]:

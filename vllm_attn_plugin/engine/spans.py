@@ -10,6 +10,8 @@ from vllm_attn_plugin.engine.compat import largest_inputs
 # On a model or its config, this only stops the runner from discarding spans longer than the window.
 # Whether a layer clamps them is that layer's own attribute.
 _KEEP_LONG_SPANS = "mm_prefix_clamp_sliding_window"
+# The cure for any fault that needs an image.
+TEXT_ONLY = "serve text alone with --language-model-only"
 
 
 def keeps_long_spans(model_or_config: Any) -> bool:

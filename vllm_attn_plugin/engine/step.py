@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.lowering import Lowering
-from vllm_attn_plugin.kernels.route import Route, warn_once
+from vllm_attn_plugin.kernels.route import Route
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import Direction, MaskRule
 from vllm_attn_plugin.visibility.batch import Ints
@@ -131,15 +130,6 @@ def _spans(inclusive_ranges: dict[int, list[tuple[int, int]]], key_lens: Ints) -
         return None
     spans = np.array(sorted(listed), np.int64)
     spans = spans[spans[:, 1] < np.minimum(key_lens[spans[:, 0]], spans[:, 2])]
-    cached = key_lens[spans[:, 0]]
-    if (spans[:, 2] > cached).any():
-        # vLLM's scheduler, as we configure and patch it, makes no such cut. Another one may.
-        problem = (
-            "A prefill chunk ended inside a bidirectional span, whose first tokens therefore miss its last. "
-            "Use vLLM's own scheduler, or pass --no-enable-chunked-prefill."
-        )
-        if settings.strict():
-            raise RuntimeError(problem)
-        warn_once(problem)
-        spans[:, 2] = np.minimum(spans[:, 2], cached)
+    # If a scheduler has cut a span, its request has failed by now, but the step still runs.
+    spans[:, 2] = np.minimum(spans[:, 2], key_lens[spans[:, 0]])
     return spans

@@ -25,6 +25,7 @@ def validate(config: VllmConfig, choice: Choice) -> None:
         _strict_fallbacks,
         _unreadable_cache,
         _remote_hits,
+        _foreign_scheduler,
         _draft_metadata,
         model_problems,
         _lost_patches,
@@ -106,6 +107,21 @@ def _remote_hits(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
             "without the keys that the rest of it sees. Leave --kv-transfer-config out."
         )
         yield refusal("remote_span_hits", problem)
+
+
+def _foreign_scheduler(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    """`patches.cut_images` watches only vLLM's scheduler and its subclasses."""
+    scheduler = config.scheduler_config
+    if not (scheduler.scheduler_cls and scheduler.enable_chunked_prefill and spans.has_spans(config)):
+        return
+    bases = {f"{base.__module__}.{base.__name__}" for base in scheduler.get_scheduler_cls().__mro__}
+    if "vllm.v1.core.sched.scheduler.Scheduler" not in bases:
+        problem = NotImplementedError(
+            "This model's image tokens see one another, and --scheduler-cls names no subclass of vLLM's "
+            "Scheduler, so nothing keeps it from cutting an image in two. Leave that out, pass "
+            f"--no-enable-chunked-prefill, or {spans.TEXT_ONLY}."
+        )
+        yield refusal("image_scheduler", problem)
 
 
 def _draft_metadata(config: VllmConfig, choice: Choice) -> Iterator[Exception]:

@@ -16,7 +16,7 @@ MENDS = {
     "chunks": "A layer sees beyond its chunk",
     "spans": "An image's tokens do not see one another",
     "span_clamp": "An image that is longer than the window is seen wrongly",
-    "bidirectional_prompt": "A prompt's tokens do not see the later ones",
+    "bidirectional_prompt": "A prompt's tokens do not see the later ones, or see them in a causal model",
     "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
     "scale": "Scores are scaled that the model leaves alone",
     "softcap": "Scores are not capped",
@@ -49,7 +49,23 @@ class Difference:
 
 
 def differences(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> list[Difference]:
-    return [*_in_masks(built, reference.spec, max_length), *_in_scores(built, reference)]
+    """Of the properties that are known."""
+    found = [*_in_masks(built, reference.spec, max_length), *_in_scores(built, reference)]
+    unknown = not_compared(built, reference)
+    return [difference for difference in found if difference.name not in unknown]
+
+
+def not_compared(built: LayerSpec, reference: ReferenceLayer) -> tuple[str, ...]:
+    """The properties of which the reading lost track."""
+    lost = () if reference.reach_is_known else ("window", "chunks")
+    # Where both pass the same scale, whatever comes before it belongs to the projections.
+    if reference.input_scale is None and not _same_scale(built.scores.scale, reference.spec.scores.scale):
+        return (*lost, "scale")
+    return lost
+
+
+def _same_scale(built: float | None, asked: float | None) -> bool:
+    return built is None or asked is None or isclose(built, asked, rel_tol=1e-3)
 
 
 def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> Iterator[Difference]:
@@ -64,7 +80,10 @@ def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> 
         words = [
             f"a {'bidirectional' if m.bidirectional_prompt else 'causal'} prompt" for m in (asked, built)
         ]
-        yield Difference("bidirectional_prompt", words[0], words[1])
+        causal = {"direction": Direction.CAUSAL, "bidirectional_prompt": False}
+        yield Difference(
+            "bidirectional_prompt", words[0], words[1], causal if built.bidirectional_prompt else None
+        )
     for name, field in (("window", "window"), ("chunks", "chunk")):
         sizes = [getattr(mask, field) for mask in (asked, built)]
         # One that is as long as the longest sequence hides nothing.
@@ -79,11 +98,11 @@ def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> 
 
 def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Difference]:
     built, asked = built_spec.scores, reference.spec.scores
-    if built.scale is not None and asked.scale is not None:
+    if built.scale is not None and asked.scale is not None and reference.input_scale is not None:
         # Where the reference scales its queries first, vLLM may do likewise, or pass on the product.
         whole = asked.scale * reference.input_scale
-        if not any(isclose(built.scale, scale, rel_tol=1e-3) for scale in (asked.scale, whole)):
-            # vLLM may fold a factor into weights, but would never scale scores only to undo that.
+        if not any(_same_scale(built.scale, scale) for scale in (asked.scale, whole)):
+            # vLLM may apply another factor elsewhere, but would never scale scores only to undo that.
             is_dropped = asked.scale == whole == 1 and isclose(built.scale, built_spec.head_size**-0.5)
             cure = {"scale": 1.0} if is_dropped else None
             yield Difference("scale", _amount("scale", whole), _amount("scale", built.scale), cure)

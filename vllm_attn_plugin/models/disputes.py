@@ -1,8 +1,9 @@
-"""Where vLLM and transformers disagree, and we follow vLLM. docs/model-rules.md gives the reasons."""
+"""Where vLLM and transformers disagree, and we follow vLLM. docs/model-rules.md gives the sources."""
 
 from dataclasses import replace
 from typing import Any
 
+from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.reading import ReferenceLayer
 
 # By the model type of the text's configuration. No code can say who is right, so this is a list.
@@ -14,19 +15,27 @@ DISPUTES = {
     "gemma3_long_span": "vLLM keeps an image that is longer than the window whole; transformers clamps it",
     "canvas_window": "In vLLM a canvas token sees only its window; in transformers, the whole canvas",
     "llama4_temperature": "Up to a max_model_len of 32,768, vLLM turns off the scaling of far queries",
-    "unread_window": "The checkpoint states a window, which vLLM applies and transformers never reads",
+    "unread_window": "vLLM applies the checkpoint's window. In transformers, only the cache does",
     "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
+    "bidirectional_flag": "The checkpoint asks for bidirectional attention. vLLM generates causally, as "
+    "transformers' eager attention does; its flash attention lets a prompt see ahead",
 }
+
+
+def dispute(name: str) -> Finding:
+    return Finding(name, Outcome.DISPUTED, DISPUTES[name])
 
 
 def as_we_follow(text_config: Any, layer: ReferenceLayer, vllms_own_code: bool) -> ReferenceLayer:
     """`layer` with the rule that we follow, and the dispute if that makes a difference."""
     spec, mask, model_type = layer.spec, layer.spec.mask, text_config.model_type
+    if layer.flagged_bidirectional:
+        return replace(layer, dispute="bidirectional_flag")
     if model_type in _ONE_KEY_WIDER and mask.window and vllms_own_code:
         return replace(layer.with_mask(replace(mask, window=mask.window + 1)), dispute="cohere_window")
     if model_type in _UNCLAMPED and mask.clamp_spans and mask.window:
-        dispute = "gemma3_long_span" if mask.longest_span > mask.window else None
-        return replace(layer.with_mask(replace(mask, clamp_spans=False)), dispute=dispute)
+        name = "gemma3_long_span" if mask.longest_span > mask.window else None
+        return replace(layer.with_mask(replace(mask, clamp_spans=False)), dispute=name)
     if spec.scores.sinks and getattr(text_config, "attention_sinks", None) is False:
         spec = replace(spec, scores=replace(spec.scores, sinks=False))
         return replace(layer, spec=spec, dispute="unread_sinks")

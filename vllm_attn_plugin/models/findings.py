@@ -8,7 +8,7 @@ class Outcome(Enum):
     MENDED = "mended"
     REFUSED = "refused"
     DISPUTED = "disputed"  # the references disagree, and vLLM's answer stands
-    WARNED = "warned"
+    SKIPPED = "skipped"  # the user left its mend or refusal out, so the answer is wrong
 
 
 @dataclass(frozen=True)
@@ -16,3 +16,5 @@ class Finding:
     name: str
     outcome: Outcome
     text: str
+    cure: str = ""  # what the user can do about a refusal
+    refusal: str = "unlike_reference"  # the name that lifts it

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import TypeVar
 
@@ -11,33 +12,62 @@ Result = TypeVar("Result")
 
 
 class IsolatedError(Exception):
-    """The function raised, crashed or ran out of time."""
+    """The function gave no result."""
+
+
+class UnfinishedError(IsolatedError):
+    """It ran out of time or memory, was killed, or lost the network. Another try might succeed."""
 
 
 def run_isolated(function: Callable[[], Result], seconds: float) -> Result:
-    """In a fork, which needs no imports again. `multiprocessing` would refuse that to a daemon."""
+    """Call `function` in a fork, which needs no imports again.
+
+    `multiprocessing` would refuse that to a daemon.
+    """
     reader, writer = Pipe(duplex=False)
-    if (child := os.fork()) == 0:
+    with reader:
+        with writer:
+            try:
+                child = os.fork()
+            except OSError as error:
+                raise UnfinishedError(f"its process could not be started ({error})") from error
+            if child == 0:
+                try:
+                    _detach_from_signals(seconds)
+                    writer.send_bytes(pickle.dumps(_outcome(function)))
+                finally:
+                    os._exit(0)
         try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(int(seconds) + 2)  # in case the parent is killed while it waits
-            writer.send_bytes(pickle.dumps(_outcome(function)))
+            if not reader.poll(seconds):
+                raise UnfinishedError(f"it did not finish in {seconds:g} s")
+            outcome = reader.recv()
+        except EOFError:
+            raise UnfinishedError("its process was killed, or crashed") from None
         finally:
-            os._exit(0)
-    writer.close()
-    try:
-        if not reader.poll(seconds):
-            raise IsolatedError(f"it did not finish in {seconds:g} s")
-        outcome = reader.recv()
-    except EOFError:
-        raise IsolatedError("it ended its process") from None
-    finally:
-        reader.close()
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+            _end(child)
     if isinstance(outcome, IsolatedError):
         raise outcome
     return outcome
+
+
+def _detach_from_signals(seconds: float) -> None:
+    """The child inherits its parent's handlers, which are written for the parent."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_IGN)
+    for number in (signal.SIGCHLD, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(int(seconds) + 2)  # in case the parent is killed while it waits
+
+
+def _end(child: int) -> None:
+    # Where SIGCHLD is ignored or handled, the child may be gone already, and its id another process's.
+    with suppress(ChildProcessError, ProcessLookupError):
+        if os.waitpid(child, os.WNOHANG) == (0, 0):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
 
 
 def _outcome(function: Callable[[], Result]) -> Result | IsolatedError:
@@ -45,5 +75,7 @@ def _outcome(function: Callable[[], Result]) -> Result | IsolatedError:
         return function()
     except IsolatedError as error:
         return error
-    except Exception as error:
+    except MemoryError:
+        return UnfinishedError("it ran out of memory")
+    except (Exception, SystemExit) as error:
         return IsolatedError(f"it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}")

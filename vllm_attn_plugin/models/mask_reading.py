@@ -23,6 +23,11 @@ def text_rule(predicate: Predicate, length: int) -> MaskRule:
         return _text_rule(predicate, length)
 
 
+def hides_first_key(predicate: Predicate, row: int) -> bool:
+    with _Continued(like=0):
+        return not _sees(predicate, torch.tensor(row), torch.tensor(0))
+
+
 def _text_rule(predicate: Predicate, length: int) -> MaskRule:
     first, last = _reach(predicate, 0, length), _reach(predicate, length - 1, length)
     direction = Direction.BIDIRECTIONAL if first[1] > 0 else Direction.CAUSAL

@@ -4,24 +4,34 @@ It changes transformers' registries, so it runs only in a process of its own.
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
+from vllm_attn_plugin.models.factors import joint_factor
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, Predicate
 from vllm_attn_plugin.models.reading import ReferenceLayer, layer_index
 from vllm_attn_plugin.models.score_terms import FollowTerms, Terms, terms_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
-from vllm_attn_plugin.models.weightless import META, Weightless, factor_of
+from vllm_attn_plugin.models.weightless import META, Weightless
 
-_TOKENS, _ENCODER_TOKENS = len(TOKEN_TYPES), 5
-_Layers = list[tuple[ReferenceLayer, Predicate | None]]
+TOKENS, _ENCODER_TOKENS = len(TOKEN_TYPES), 5
+_EAGER = "eager_attention_forward"
+_UNFOLLOWED = "it computes its own scores, in a way that cannot be followed"
+
+
+class Noted(NamedTuple):
+    layer: ReferenceLayer  # with the direction that its module states, and no more of its mask
+    predicate: Predicate | None = None  # of its mask
+    flash_window: int | None = None  # which flash attention would apply in place of the mask
 
 
 class _ByHandError(IsolatedError):
@@ -31,35 +41,55 @@ class _ByHandError(IsolatedError):
 @dataclass
 class _Trace:
     names: dict[torch.nn.Module, str]
-    layers: _Layers = field(default_factory=list)
+    tokens: int
+    layers: list[Noted] = field(default_factory=list)
+    masks: list[torch.Tensor] = field(default_factory=list)
     running: list[torch.nn.Module] = field(default_factory=list)  # the innermost is last
+    # While a model's own eager function runs, the terms of each softmax in it.
+    own_scores: list[Terms | None] | None = None
 
     def mask(self, *, mask_function: Predicate, kv_length: int, q_length: int, **others: Any) -> torch.Tensor:
         mask = torch.empty(1, 1, q_length, kv_length, device=META, dtype=others.get("dtype"))
         vars(mask)["terms"] = Terms(predicate=mask_function)
+        self.masks.append(mask)
         return mask
 
     def attend(
-        self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any
+        self,
+        eager: Callable | None,
+        module: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        attention_mask: Any = None,
+        **options: Any,
     ) -> tuple[torch.Tensor, None]:
+        """In place of `eager`, the function that the model would call."""
         result = query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[-1]), None
-        if (len(query), query.shape[2]) != (1, _TOKENS):  # it attends over something other than the sequence
+        if (len(query), query.shape[2]) != (1, self.tokens):  # it attends over something else
             return result
-        terms = terms_of(attention_mask) or terms_of(getattr(attention_mask, "_base", None)) or Terms()
+        terms = terms_of(attention_mask) or _terms_of_slice(attention_mask) or Terms()
         if attention_mask is not None and terms.predicate is None:
             raise _ByHandError("it makes its masks by hand")
+        # transformers' own eager functions do what their options say, as its other kernels must.
+        if eager is None or getattr(eager, "__module__", "").startswith("transformers."):
+            scale = options.get("scaling")
+            has_sinks = any("sink" in name for name, _ in module.named_parameters(recurse=False))
+            terms = replace(
+                terms,
+                scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
+                input_scale=joint_factor(query, key),
+                softcap=options.get("softcap") or None,
+                sinks=has_sinks or options.get("s_aux") is not None,
+            )
+        else:
+            if attention_mask is not None:
+                vars(attention_mask)["terms"] = terms
+            terms = self._terms_in(partial(eager, module, query, key, value, attention_mask, **options))
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
-        has_sinks = any("sink" in name for name, _ in module.named_parameters(recurse=False))
-        scale = options.get("scaling")
         spec = LayerSpec(
             mask=MaskRule(Direction.CAUSAL if causal else Direction.BIDIRECTIONAL),
-            scores=ScoreOptions(
-                query.shape[-1] ** -0.5 if scale is None else float(scale),
-                options.get("softcap") or None,
-                has_sinks or options.get("s_aux") is not None,
-                terms.bias is not None,
-            ),
             num_heads=query.shape[1],
             num_kv_heads=key.shape[1],
             head_size=query.shape[-1],
@@ -67,37 +97,32 @@ class _Trace:
             dtype=query.dtype,
             kv_dtype=query.dtype,
         )
-        layer = ReferenceLayer(
-            index=layer_index(self.names[module]),
-            spec=spec,
-            input_scale=factor_of(query) * factor_of(key),
-            cross=key.shape[2] != _TOKENS,
-            slopes=terms.slopes(query.shape[1]),
-        )
-        self.layers.append((layer, terms.predicate))
+        layer = self._layer(module, spec, terms, cross=key.shape[2] != self.tokens)
+        self.layers.append(Noted(layer, terms.predicate, options.get("sliding_window")))
         return result
 
     def softmax(self, scores: torch.Tensor) -> None:
-        """Of a module that does not call `attend`. Its keys are by now repeated for each head."""
-        if scores.dim() != 4 or scores.shape[2] != _TOKENS:  # an experts' router, say
+        """Of a model's own eager function, or of a module that does not call `attend`."""
+        if self.own_scores is not None:
+            self.own_scores.append(terms_of(scores))
+            return
+        if scores.dim() != 4 or scores.shape[2] != self.tokens:  # an experts' router, say
             return
         terms, heads = terms_of(scores), scores.shape[1]
         if not (terms and terms.head_size and terms.predicate):
-            raise _ByHandError("it computes its own scores, in a way that cannot be followed")
+            raise _ByHandError(_UNFOLLOWED)
         module = self.running[-1]
         spec = LayerSpec(
             mask=MaskRule(),
-            scores=ScoreOptions(terms.scale, alibi=terms.bias is not None),
             num_heads=heads,
+            # The keys are by now repeated for each head.
             num_kv_heads=getattr(module, "num_key_value_heads", getattr(module, "num_kv_heads", heads)),
             head_size=terms.head_size,
             value_size=terms.head_size,
             dtype=torch.bfloat16,
             kv_dtype=torch.bfloat16,
         )
-        index = layer_index(self.names[module])
-        layer = ReferenceLayer(index, spec, terms.input_scale, slopes=terms.slopes(heads))
-        self.layers.append((layer, terms.predicate))
+        self.layers.append(Noted(self._layer(module, spec, terms), terms.predicate))
 
     def enter(self, module: torch.nn.Module, inputs: Any) -> None:
         self.running.append(module)
@@ -105,45 +130,96 @@ class _Trace:
     def leave(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         self.running.pop()
 
+    def _terms_in(self, call: Callable[[], Any]) -> Terms:
+        found: list[Terms | None] = []
+        self.own_scores = found
+        try:
+            call()
+        finally:
+            self.own_scores = None
+        if len(found) != 1 or found[0] is None or not found[0].head_size:
+            raise _ByHandError(_UNFOLLOWED)
+        return found[0]
 
-def noted_run(model: Any, **types: torch.Tensor) -> _Layers:
-    """Each layer, with the direction that its module states, and the predicate of its mask."""
-    try:
-        return _run_once(model, types, closely=False)
-    except _ByHandError:
-        return _run_once(model, types, closely=True)
+    def _layer(self, module: Any, spec: LayerSpec, terms: Terms, cross: bool = False) -> ReferenceLayer:
+        spec = replace(
+            spec, scores=ScoreOptions(terms.scale, terms.softcap, terms.sinks, terms.bias is not None)
+        )
+        index = layer_index(self.names[module])
+        return ReferenceLayer(index, spec, terms.input_scale, cross, slopes=terms.slopes(spec.num_heads))
 
 
-def _run_once(model: Any, types: dict[str, torch.Tensor], closely: bool) -> _Layers:
-    """`closely` follows each operation on scores and masks, which is slower."""
-    found = _Trace({module: name for name, module in model.named_modules()})
-    AttentionInterface.register("eager", found.attend)
-    AttentionMaskInterface.register("eager", found.mask)
-    for scope in (vars(sys.modules[type(module).__module__]) for module in found.names):
-        if "eager_attention_forward" in scope:  # older models call it without asking the registry
-            scope["eager_attention_forward"] = found.attend
-    inputs = {"input_ids": torch.ones(1, _TOKENS, dtype=torch.long), **types}
-    if (config := model.config).is_encoder_decoder:
-        model = model.get_decoder()
-        shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
-        inputs["encoder_hidden_states"] = torch.empty(shape, dtype=torch.bfloat16, device=META)
-    with torch.no_grad(), Weightless(), ExitStack() as stack:
-        if closely:
-            stack.enter_context(FollowTerms(found.softmax))
-            stack.enter_context(register_module_forward_pre_hook(found.enter))
-            stack.enter_context(register_module_forward_hook(found.leave))
-            inputs["attention_mask"] = torch.ones(1, _TOKENS, dtype=torch.long)  # ALiBi counts along it
-        if types and hasattr(model, "create_masks_for_generate"):
-            inputs["attention_mask"] = _masks_for_generate(model, types)
-        model.base_model(**inputs, use_cache=False)
-    if not found.layers:
-        raise _ByHandError("it does not use transformers' attention interface")
-    return found.layers
+def _terms_of_slice(mask: Any) -> Terms | None:
+    base = getattr(mask, "_base", None)
+    is_corner = base is not None and (mask.stride(), mask.storage_offset()) == (base.stride(), 0)
+    return terms_of(base) if is_corner else None
+
+
+class NotedRuns:
+    """Runs one model as often as a reading needs."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.names = {module: name for name, module in model.named_modules()}
+        modules = {sys.modules[cls.__module__] for module in self.names for cls in type(module).__mro__}
+        # Older models call this function without asking the registry.
+        self.eager = {module: vars(module)[_EAGER] for module in modules if _EAGER in vars(module)}
+        self.closely = False  # whether to follow each operation on scores and masks, which is slower
+        self.operations = 0  # of the latest run
+
+    def run(
+        self, types: dict[str, torch.Tensor], tokens: int = TOKENS, most_operations: int | None = None
+    ) -> list[Noted]:
+        """`types` are the tokens' types, under each name by which the model takes them."""
+        try:
+            return self._run(tokens, Weightless(most_operations), types)
+        except _ByHandError:
+            if self.closely:
+                raise
+        self.closely = True
+        return self._run(tokens, Weightless(most_operations), types)
+
+    def _run(self, tokens: int, weightless: Weightless, types: dict[str, torch.Tensor]) -> list[Noted]:
+        model, found = self.model, _Trace(self.names, tokens)
+        inputs = {"input_ids": torch.ones(1, tokens, dtype=torch.long), **types}
+        if (config := model.config).is_encoder_decoder:
+            model = model.get_decoder()
+            shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
+            inputs["encoder_hidden_states"] = torch.empty(shape, dtype=torch.bfloat16, device=META)
+        with torch.no_grad(), weightless, ExitStack() as stack:
+            self._intercept(found, stack)
+            if self.closely:
+                stack.enter_context(FollowTerms(found.softmax))
+                stack.enter_context(register_module_forward_pre_hook(found.enter))
+                stack.enter_context(register_module_forward_hook(found.leave, always_call=True))
+                inputs["attention_mask"] = torch.ones(1, tokens, dtype=torch.long)  # ALiBi counts along it
+            if types and hasattr(model, "create_masks_for_generate"):
+                inputs["attention_mask"] = _masks_for_generate(model, types)
+            model.base_model(**inputs, use_cache=False)
+        if any(mask._version for mask in found.masks):
+            raise _ByHandError("it changes its masks by hand")
+        if not found.layers:
+            raise _ByHandError("it does not use transformers' attention interface")
+        self.operations = weightless.operations
+        return found.layers
+
+    def _intercept(self, found: _Trace, stack: ExitStack) -> None:
+        def interface(registry: Any, name: str, default: Callable) -> Callable:
+            return (
+                default if getattr(default, "func", None) == found.attend else partial(found.attend, default)
+            )
+
+        AttentionMaskInterface.register("eager", found.mask)
+        AttentionInterface.register("eager", partial(found.attend, None))
+        AttentionInterface.get_interface = interface
+        for module, eager in self.eager.items():
+            setattr(module, _EAGER, partial(found.attend, eager))
+            stack.callback(setattr, module, _EAGER, eager)
 
 
 def _masks_for_generate(model: Any, types: dict[str, torch.Tensor]) -> Any:
     """A class that has its own for generation may make others in `forward`. We serve generation."""
-    embeddings = torch.empty(1, _TOKENS, 1, dtype=torch.bfloat16, device=META)
+    embeddings = torch.empty(1, TOKENS, 1, dtype=torch.bfloat16, device=META)
     return model.create_masks_for_generate(
         model.config, embeddings, None, None, None, is_first_iteration=True, **types
     )

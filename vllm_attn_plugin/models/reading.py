@@ -10,10 +10,14 @@ from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 class ReferenceLayer:
     index: int | None
     spec: LayerSpec  # with all its heads. It says nothing of dtypes or the cache
-    input_scale: float = 1.0  # by which the model multiplies queries and keys before it attends
+    # By which the model multiplies queries and keys before it attends. None where that is unknown.
+    input_scale: float | None = 1.0
     cross: bool = False
     dispute: str | None = None  # then `spec` has the rule that we follow
     slopes: tuple[float, ...] = ()  # ALiBi's
+    reach_is_known: bool = True  # if not, `spec` says nothing of a window or chunks
+    # Its mask is causal, but its module says otherwise, and flash attention believes the module.
+    flagged_bidirectional: bool = False
 
     def with_mask(self, mask: MaskRule) -> "ReferenceLayer":
         return replace(self, spec=replace(self.spec, mask=mask))
@@ -23,28 +27,34 @@ class ReferenceLayer:
 class Reading:
     layers: tuple[ReferenceLayer, ...] = ()
     problem: str | None = None  # why there are none
+    unfinished: bool = False  # the problem is this host's or this moment's, not the model's
+    layer_count: int | None = None  # of all kinds, with attention or without
+    cache_window: int | None = None  # to which transformers trims its cache, whatever the masks are
 
     @property
     def masks(self) -> list[MaskRule]:
         """Of self-attention."""
         return [layer.spec.mask for layer in self.layers if not layer.cross]
 
-    def renumbered(self, own_count: int | None, engine_count: int | None) -> "Reading":
+    def renumbered(self, engine_count: int | None) -> "Reading":
         """For an engine that counts the layers otherwise, as when each MLP is a layer of its own."""
-        if not (own_count and engine_count) or own_count == engine_count:
+        if not (self.layer_count and engine_count) or self.layer_count == engine_count:
             return self
-        stride, rest = divmod(engine_count, own_count)
+        stride, rest = divmod(engine_count, self.layer_count)
         layers = (
             replace(layer, index=None if rest or layer.index is None else layer.index * stride)
             for layer in self.layers
         )
-        return replace(self, layers=tuple(layers))
+        return replace(self, layers=tuple(layers), layer_count=engine_count)
 
     def counterpart(self, name: str, head_size: int, cross: bool) -> ReferenceLayer | None:
         """The layer that an engine calls `name`, unless that is in doubt."""
         alike = [each for each in self.layers if (each.spec.head_size, each.cross) == (head_size, cross)]
+        index = layer_index(name)
+        candidates = [each for each in alike if each.index in (index, None)]
         # A model that runs its layers in a loop gets more of them in an engine.
-        candidates = [each for each in alike if each.index == layer_index(name)] or alike
+        if not candidates and (index is None or index >= (self.layer_count or 0)):
+            candidates = alike
         return candidates[0] if len({replace(each, index=None) for each in candidates}) == 1 else None
 
 

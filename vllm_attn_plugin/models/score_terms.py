@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_attn_plugin.models.factors import joint_factor
 from vllm_attn_plugin.models.mask_reading import Predicate, UnknownMaskError
-from vllm_attn_plugin.models.weightless import factor_of
 
 _RESHAPES = {"_to_copy", "_unsafe_view", "alias", "clone", "expand", "slice", "unsqueeze", "view"}
 _HIDING = -1e4  # a score this low has no weight
@@ -20,20 +20,29 @@ class Terms:
 
     head_size: int | None = None  # of queries and keys, if it holds their product
     scale: float = 1.0  # of that product
-    input_scale: float = 1.0
+    input_scale: float | None = 1.0
+    softcap: float | None = None
+    sinks: bool = False
     predicate: Predicate | None = None
     bias: torch.Tensor | None = None  # computed from positions alone, so its values are known
     marks_hidden: bool = False  # it is true where `predicate` is false
 
+    @property
+    def is_bare_product(self) -> bool:
+        added = (self.softcap, self.predicate, self.bias)
+        return self.head_size is not None and not self.sinks and all(each is None for each in added)
+
     def times(self, factor: float) -> "Terms":
         bias = None if self.bias is None else self.bias * factor
-        return replace(self, scale=self.scale * factor, bias=bias)
+        return replace(
+            self, scale=self.scale * factor, softcap=self.softcap and self.softcap * factor, bias=bias
+        )
 
     def plus(self, other: "Terms") -> "Terms | None":
         parts = [name for name in ("head_size", "predicate", "bias") if getattr(other, name) is not None]
         if any(getattr(self, name) is not None for name in parts) or self.marks_hidden or other.marks_hidden:
             return None
-        parts += ["scale", "input_scale"] if other.head_size else []
+        parts += ["scale", "input_scale", "softcap"] if other.head_size else []
         return replace(self, **{name: getattr(other, name) for name in parts})
 
     def slopes(self, heads: int) -> tuple[float, ...]:
@@ -73,6 +82,8 @@ class FollowTerms(TorchDispatchMode):
 def _terms_after(name: str, args: tuple, options: dict[str, Any]) -> Terms | None:
     if name == "bmm":
         return _product(*args)
+    if name == "cat":
+        return _with_sinks(*args[0]) if len(args[0]) == 2 else None
     if (first := terms_of(args[0])) is None or name in _RESHAPES:
         return first
     if name == "baddbmm":
@@ -83,6 +94,10 @@ def _terms_after(name: str, args: tuple, options: dict[str, Any]) -> Terms | Non
         return first.plus(second)
     if name in ("mul", "div") and number and number > 0:
         return first.times(number if name == "mul" else 1 / number)
+    if name == "tanh" and first.is_bare_product:
+        return replace(first, softcap=1.0)
+    if name == "sub" and getattr(args[1], "shape", ())[-1:] == (1,):  # a row's maximum changes no weight
+        return first
     if name == "lt" and number and _HIDING < number < 0 and first.head_size is None and first.bias is None:
         return replace(first, marks_hidden=True)
     if name == "masked_fill" and second and second.marks_hidden and number and number <= _HIDING:
@@ -91,4 +106,10 @@ def _terms_after(name: str, args: tuple, options: dict[str, Any]) -> Terms | Non
 
 
 def _product(queries: torch.Tensor, keys: torch.Tensor) -> Terms:
-    return Terms(queries.shape[-1], input_scale=factor_of(queries) * factor_of(keys))
+    return Terms(queries.shape[-1], input_scale=joint_factor(queries, keys))
+
+
+def _with_sinks(scores: torch.Tensor, column: torch.Tensor) -> Terms | None:
+    terms = terms_of(scores)
+    is_one_more_key = terms and terms.head_size and column.shape == (*scores.shape[:-1], 1)
+    return replace(terms, sinks=True) if terms and is_one_more_key else None

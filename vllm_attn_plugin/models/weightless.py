@@ -6,14 +6,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from vllm_attn_plugin.models.factors import note_factor
+
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
 
-# Each gives a tensor that is scaled as its first argument is. Rotary embeddings multiply and add.
-_KEEP_FACTOR = {
-    *("_to_copy", "_unsafe_view", "add", "alias", "cat", "clone", "expand", "mul", "neg", "permute"),
-    *("select", "slice", "squeeze", "t", "transpose", "unsqueeze", "view"),
-}
+
+class TooLongError(Exception):
+    """A run took more operations than it was allowed."""
 
 
 class ZerosForUnknowns(TorchDispatchMode):
@@ -28,12 +28,20 @@ class ZerosForUnknowns(TorchDispatchMode):
 class Weightless(TorchDispatchMode):
     """As `ZerosForUnknowns`, but positions and token types keep their values, since masks need them."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_operations: int | None = None) -> None:
         super().__init__()
+        self.operations, self.most_operations = 0, most_operations
         self._results: dict[tuple, torch.Tensor] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        self.operations += 1
+        if self.most_operations is not None and self.operations > self.most_operations:
+            raise TooLongError
+        result = self._result(operator, args, kwargs or {})
+        note_factor(operator, args, kwargs or {}, result)
+        return result
+
+    def _result(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         leaves = [
             leaf
             for each in (*args, *kwargs.values())
@@ -48,20 +56,19 @@ class Weightless(TorchDispatchMode):
         if (zeros := _zeros_for(operator, args, kwargs)) is not None:
             return zeros
         if operator._schema.is_mutable and isinstance(args[0], torch.Tensor):
-            return _scaled(args[0], operator, args)
+            return args[0]
         if operator is aten.index.Tensor:  # a real boolean index decides the result's shape
             return operator(args[0].to(META), [_real_index(index) for index in args[1]])
         # Working out a result's shape is slow, and each layer repeats the last one's operations.
         call = (operator, *kwargs, *map(_signature, leaves))
         if (known := self._results.get(call)) is not None:
-            result = torch.empty_strided(known.shape, known.stride(), dtype=known.dtype, device=META)
-            return _scaled(result, operator, args)
+            return torch.empty_strided(known.shape, known.stride(), dtype=known.dtype, device=META)
         if not all(tensor.is_meta for tensor in tensors):
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(META), (args, kwargs))
         result = operator(*args, **kwargs)
         if isinstance(result, torch.Tensor) and not operator.is_view:
             self._results[call] = result
-        return _scaled(result, operator, args)
+        return result
 
 
 def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -79,22 +86,6 @@ def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _signature(leaf: Any) -> Any:
     return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf)
-
-
-def factor_of(tensor: torch.Tensor) -> float:
-    """The product of the constants by which `tensor` was multiplied since it left its projection."""
-    return vars(tensor).get("factor", 1.0)
-
-
-def _scaled(result: Any, operator: Any, args: tuple) -> Any:
-    if isinstance(result, torch.Tensor) and args:
-        name = operator.overloadpacket.__name__.removesuffix("_")
-        source = args[0][0] if name == "cat" else args[0]
-        if name in ("mul", "div") and isinstance(args[1], int | float) and args[1]:
-            vars(result)["factor"] = factor_of(source) * (args[1] if name == "mul" else 1 / args[1])
-        elif name in _KEEP_FACTOR and factor_of(source) != 1:
-            vars(result)["factor"] = factor_of(source)
-    return result
 
 
 def _real_index(index: torch.Tensor | None) -> torch.Tensor | None:

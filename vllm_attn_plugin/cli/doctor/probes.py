@@ -129,7 +129,7 @@ def _answer(probe: str) -> None:
             print(_MARK + json.dumps(answer), flush=True)
     except Exception as error:
         cause = f" Caused by {one_line(error.__cause__)}" if error.__cause__ else ""
-        print(_MARK + json.dumps({"error": _blame(error) + one_line(error, 600) + cause}), flush=True)
+        print(_MARK + json.dumps({"error": _blame(error) + one_line(error, 4000) + cause}), flush=True)
     os._exit(0)  # torch takes a second to shut down
 
 

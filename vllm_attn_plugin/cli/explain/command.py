@@ -29,14 +29,16 @@ def run(arguments: Namespace) -> Report:
         data["error"] = start_up_error(error)
     if "error" in data:
         return Report(data, f"Start-up would fail.\n{data['error']}", ok=False)
-    return Report(data, report_text(data))
+    return Report(data, report_text(data), data["checked"] or None)
 
 
 def _explanation(config: Any) -> dict[str, Any]:
     from vllm_attn_plugin.cli.explain.dry_build import dry_build
+    from vllm_attn_plugin.engine.model_audit import unchecked_problems
     from vllm_attn_plugin.engine.model_rules import LayerKind, kinds_of, layer_kinds, on_one_rank
     from vllm_attn_plugin.engine.record import record_of
     from vllm_attn_plugin.engine.reference import reading_of
+    from vllm_attn_plugin.engine.refusals import refuse
 
     kinds = layer_kinds(config)
     layers = [_describe(config, kind) for kind in kinds]  # which finds a senseless config quickly
@@ -59,10 +61,13 @@ def _explanation(config: Any) -> dict[str, Any]:
         ]
     unbuilt = built.failure and f"vLLM cannot build it on this host: {built.failure}"
     unchecked = "; ".join(filter(None, [problem, unbuilt])) or record.unchecked_reason
+    if not (problem or unbuilt):  # start-up has dealt with the first, and might not meet the second
+        refuse(unchecked_problems(unchecked))
     return {
         "architecture": config.model_config.architecture,
         "checked": unchecked is None,
         "unchecked_reason": unchecked,
+        "not_compared": record.not_compared,
         "findings": [
             {"name": finding.name, "outcome": finding.outcome.value, "text": finding.text}
             for finding in record.findings or record_of(config).findings

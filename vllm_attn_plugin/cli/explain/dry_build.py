@@ -18,7 +18,7 @@ from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
 from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
 
-TIME_LIMIT = 120.0  # seconds
+TIME_LIMIT = 300.0  # seconds
 
 
 @dataclass(frozen=True)

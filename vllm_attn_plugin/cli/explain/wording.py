@@ -29,6 +29,9 @@ def report_text(data: dict[str, Any]) -> str:
         head.append(f"Checked: the model's reference and the layers that vLLM builds {verdict}")
     else:
         head.append(f"UNCHECKED: {data['unchecked_reason'].rstrip('.')}.")
+    head += [
+        f"  NOT COMPARED: {name}. The reading of its code lost track there." for name in data["not_compared"]
+    ]
     head += [f"  {each['outcome']} ({each['name']}): {each['text']}." for each in data["findings"]]
     parts = list(map(_kind_text, data["layers"]))
     nothing = "It has no dense attention layer, so its attention is left to vLLM."

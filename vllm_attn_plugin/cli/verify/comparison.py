@@ -47,7 +47,7 @@ def compare(llm: Any, kv_dtypes: set[torch.dtype]) -> list[dict[str, Any]]:
     for dtype, fp8 in dict.fromkeys([(torch.float32, None), like_engine]):
         progress(f"Running transformers in {dtype}{f', with a cache of {fp8}' * bool(fp8)}...")
         try:
-            reference = _reference(model, dtype)
+            reference = _reference(config, dtype)
             expected[dtype, fp8] = [
                 _expected(reference, answer, each.media, fp8)
                 for answer, each in zip(answers, inputs, strict=True)
@@ -103,22 +103,22 @@ def _encode(llm: Any, prompt: dict[str, Any]) -> Answer:
     return Answer(output.prompt_token_ids, torch.cat(states)[: len(output.prompt_token_ids)])
 
 
-def _reference(model: Any, dtype: torch.dtype) -> torch.nn.Module:
-    import transformers
+def _reference(config: Any, dtype: torch.dtype) -> torch.nn.Module:
+    from vllm_attn_plugin.engine.reference import checkpoint_of
+    from vllm_attn_plugin.models.resolution import resolve_reference
 
-    kind = "AutoModel"
-    if model.is_encoder_decoder:
-        kind = "AutoModelForSpeechSeq2Seq"
-    elif model.runner_type == "generate":
-        kind = "AutoModelForImageTextToText" if model.is_multimodal_model else "AutoModelForCausalLM"
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    # Only the eager form applies every score option: SDPA drops a soft cap.
-    options = {
-        "revision": model.revision,
-        "trust_remote_code": model.trust_remote_code,
-        "attn_implementation": "eager",
-    }
-    return getattr(transformers, kind).from_pretrained(model.model, dtype=dtype, **options, **overrides)
+    model, checkpoint = config.model_config, checkpoint_of(config.model_config)
+    model_class, own_config = resolve_reference(checkpoint)
+    reference = model_class.from_pretrained(
+        checkpoint.name,
+        config=own_config,
+        revision=checkpoint.revision,
+        token=checkpoint.token,
+        cache_dir=config.load_config.download_dir,
+        dtype=dtype,
+        attn_implementation="eager",  # the only form that applies every score option: SDPA drops a soft cap
+    )
+    return reference if model.runner_type == "generate" else reference.base_model
 
 
 @torch.no_grad()

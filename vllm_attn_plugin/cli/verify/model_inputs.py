@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.reference import checkpoint_of
 from vllm_attn_plugin.visibility.features import Feature
 
 SHORT, LONG = 24, 300
@@ -47,9 +48,8 @@ def inputs_for(config: Any, tokenizer: Any) -> Iterator[Input]:
 def _processor(model: Any) -> Any:
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(
-        model.model, revision=model.revision, trust_remote_code=model.trust_remote_code
-    )
+    options = checkpoint_of(model).hub_options
+    return AutoProcessor.from_pretrained(model.model, trust_remote_code=model.trust_remote_code, **options)
 
 
 def _image(model: Any) -> Input:

@@ -35,8 +35,11 @@ def examine(worker: Any) -> dict[str, Any]:
             not_run.append(f"the {route.asked} kernel, which was asked for but is unavailable")
     if report.unchecked_reason:
         not_run.append(f"the layers' comparison with the model's own code: {report.unchecked_reason}")
+    not_run += [
+        f"the comparison of the layers' {name} with the model's own code" for name in report.not_compared
+    ]
     # The probe passes on the fallback, and cannot see what a layer is never told.
     problems = [f"the {fault.kernel.name} kernel: {fault.text}" for fault in record.self_check.faults]
-    problems += [finding.text for finding in record.findings if finding.outcome is Outcome.WARNED]
+    problems += [finding.text for finding in record.findings if finding.outcome is Outcome.SKIPPED]
     kv_dtypes = {built.spec.kv_dtype for built in record.layers.values()}
     return {"layers": layers, "problems": problems, "not_run": not_run, "kv_dtypes": kv_dtypes}

@@ -58,6 +58,7 @@ def _backend(config: VllmConfig, layer: Any, arguments: dict[str, Any], built: B
     """None lets the constructor ask the selector."""
     given, spec = arguments.get("attn_backend"), built.spec
     reshaped = (spec.cached, spec.mask.chunk) != (built.unmended.cached, built.unmended.mask.chunk)
+    reshaped |= built.unmended.mask.bidirectional_prompt and not spec.mask.bidirectional_prompt
     if reshaped:
         _change_class(layer, built)
     elif given is None or _OUR_BACKENDS.get(given.get_name()) == built.treatment.kernel:

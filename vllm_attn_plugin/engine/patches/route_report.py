@@ -14,10 +14,23 @@ _SAMPLES = "vllm_attn_plugin_samples"
 
 def _report(initialise: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm_attn_plugin.engine.metrics import samples_of
+    from vllm_attn_plugin.engine.model_audit import unchecked_problems
+    from vllm_attn_plugin.engine.reference import reading_of
+    from vllm_attn_plugin.engine.refusals import refuse
     from vllm_attn_plugin.engine.report import Report, worker_report
 
     caches = initialise(core, *args, **kwargs)
     report = Report.merged(core.model_executor.collective_rpc(worker_report))
+    if not reading_of(
+        core.vllm_config.model_config
+    ).problem:  # which the configuration's check has dealt with
+        refuse(unchecked_problems(report.unchecked_reason))
+    if report.not_compared:
+        logger.warning(
+            "vllm-attn-plugin: not compared: %s. The reading of the model's code lost track there, so vLLM's "
+            "choice stands. Test it with `vllm-attn verify --model`.",
+            ", ".join(report.not_compared),
+        )
     logger.info("vllm-attn-plugin: these routes serve the model.\n%s", str(report))
     setattr(core, _SAMPLES, list(samples_of(report)).copy)
     return caches

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from vllm.config import VllmConfig
 
-from vllm_attn_plugin.engine import selection
+from vllm_attn_plugin.engine import selection, spans
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.policy import KVCache, Policy
 from vllm_attn_plugin.engine.refusals import refusal
@@ -17,7 +17,7 @@ from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import install, patches_in
-from vllm_attn_plugin.platforms.ascend import full_graphs, release, stock
+from vllm_attn_plugin.platforms.ascend import deepseek_v4, full_graphs, release, stock
 
 
 class AscendPolicy(Policy):
@@ -25,6 +25,7 @@ class AscendPolicy(Policy):
     refusals: ClassVar[dict[str, str]] = {
         "ascend_stock_fault": "vllm-ascend's backend serves a layer that it gets wrong",
         "ascend_stock_option": "A kernel of the plugin runs under an option that only vllm-ascend's honours",
+        deepseek_v4.COMPRESSED_REFUSAL: "In DeepSeek V4's layers that compress by 4, an image runs causal",
     }
     takes_drafters = False
 
@@ -52,6 +53,7 @@ class AscendPolicy(Policy):
         return _lost(config, kernel, [kind.spec for kind in layer_kinds(config)])
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+        yield from deepseek_v4.problems(config)
         if choice.kernel is None:
             for kind in layer_kinds(config):
                 yield from _uncorrected(config, kind.spec)
@@ -76,9 +78,10 @@ class AscendPolicy(Policy):
 def _uncorrected(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
     for fault in stock.faults(config, spec):
         if fault.correction is None:
+            needs_image = fault.description == stock.IGNORES_SPANS and not spec.mask.bidirectional_prompt
             problem = NotImplementedError(
                 f"This model would be wrong, because {fault.description}. It stays on that backend, because "
-                f"{selection.treat(config, spec).reason}. {_cure()}."
+                f"{selection.treat(config, spec).reason}. {_cure()}{f', or {spans.TEXT_ONLY}' * needs_image}."
             )
             yield refusal("ascend_stock_fault", problem)
 

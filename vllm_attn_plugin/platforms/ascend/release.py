@@ -47,6 +47,14 @@ def is_310p() -> bool:
     return "310P" in chip.upper()
 
 
+def is_950() -> bool:
+    if not has_file("device/device_config.py", when_absent=False):
+        return False
+    from vllm_ascend.device import device_config
+
+    return device_config.is_950()
+
+
 def has_decoder_method(module: ModuleType) -> bool:
     return hasattr(getattr(module, IMPL, None), DECODER_METHOD)
 

@@ -22,6 +22,7 @@ CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS = (
     "ascend_encoder_window",
     "ascend_span_steps",
 )
+IGNORES_SPANS = "vllm-ascend ignores spans"
 
 _FLOAT_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 # vllm-ascend builds these around sparse attention of its own, and picks their dense layers' backend to match.
@@ -62,7 +63,7 @@ def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> I
     if spec.mask.spans:
         # The correction runs the plugin's kernel.
         is_correctable = release.takes_span_steps() and not any(stock_only_options(config))
-        yield Fault("vllm-ascend ignores spans", SPAN_STEPS if is_correctable else None)
+        yield Fault(IGNORES_SPANS, SPAN_STEPS if is_correctable else None)
     if option := next(_other_attention(config, spec), None):
         for name, is_used in (("a window", window is not None), ("sinks", spec.scores.sinks)):
             if is_used:

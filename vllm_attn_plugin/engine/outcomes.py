@@ -1,0 +1,127 @@
+"""Whether a difference from the reference is mended, disputed or refused."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm.config import ModelConfig
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.compat import takes_scale_as_it_runs
+from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.reference import reading_of
+from vllm_attn_plugin.engine.refusals import refusal
+from vllm_attn_plugin.models.comparison import Difference
+from vllm_attn_plugin.models.disputes import dispute
+from vllm_attn_plugin.models.findings import Finding, Outcome
+from vllm_attn_plugin.models.spec import Direction, LayerSpec
+
+# A layer of one of these classes can become one of another. Any other has behaviour of its own.
+_PLAIN_CLASSES = ("Attention", "EncoderOnlyAttention", "ChunkedLocalAttention")
+_PROMPT_CLASS = "PrefillPrefixLMAttention"
+# For a difference that no option of the checkpoint explains.
+OTHER_CODE = "Try another --model-impl, or serve it with transformers, and report it"
+
+
+def judge(
+    model: ModelConfig, difference: Difference, built: LayerSpec, layer_class: str, arguments: dict[str, Any]
+) -> Finding | None:
+    """For a layer that vLLM builds as `built`, from `arguments`. None if the difference is no fault."""
+    name, text = difference.name, str(difference)
+    if _is_harmless(model, name, layer_class):
+        return None
+    if name == "window" and _is_cache_window(model, built.mask.window) and model.runner_type == "generate":
+        return dispute("unread_window")
+    if cure := _cure_in_options(model, difference, built):
+        return refused(name, text, cure)
+    classes = (_PROMPT_CLASS,) if name == "bidirectional_prompt" else _PLAIN_CLASSES
+    changes_class = name in ("direction", "chunks", "bidirectional_prompt")
+    if difference.cure is None or (changes_class and layer_class not in classes):
+        return refused(name, text, OTHER_CODE)
+    if name == "direction" and model.runner_type != "pooling":
+        return refused(name, text, "Pass --runner pooling, or serve a causal checkpoint")
+    if name == "direction" and arguments.get("kv_sharing_target_layer_name"):
+        cure = "Its layers share keys through a cache, which an encoder lacks. Serve a causal checkpoint"
+        return refused(name, text, cure, "shared_encoder_keys")
+    return mended(name, text)
+
+
+def mended(name: str, text: str) -> Finding:
+    """Unless the user skips the mend."""
+    return _unless_skipped(Finding(name, Outcome.MENDED, text), name)
+
+
+def refused(name: str, text: str, cure: str, lifted_by: str = "unlike_reference") -> Finding:
+    """Unless the user skips the refusal, or the mend that would have applied."""
+    return _unless_skipped(Finding(name, Outcome.REFUSED, text, cure, lifted_by), name, lifted_by)
+
+
+def refusals_for(findings: list[Finding]) -> list[Exception]:
+    return [
+        refusal(each.refusal, NotImplementedError(f"{each.text}. {each.cure}."))
+        for each in findings
+        if each.outcome is Outcome.REFUSED
+    ]
+
+
+def log_findings(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.outcome is not Outcome.REFUSED:
+            log = logger.info_once if finding.outcome is Outcome.DISPUTED else logger.warning_once
+            log("vllm-attn-plugin: %s (%s). %s.", finding.outcome.value, finding.name, finding.text)
+
+
+def _unless_skipped(finding: Finding, *names: str) -> Finding:
+    if not any(map(settings.skips, names)):
+        return finding
+    text = f"{finding.text}. It is served so, because of {settings.SKIP_VARIABLE}"
+    return replace(finding, outcome=Outcome.SKIPPED, text=text)
+
+
+def _is_harmless(model: ModelConfig, name: str, layer_class: str) -> bool:
+    if name == "bidirectional_prompt":
+        return model.is_multimodal_model and layer_class != _PROMPT_CLASS  # `audit_model` has its finding
+    if name == "direction":  # such a layer sees all of a prompt, and nothing is generated
+        return model.runner_type == "pooling" and layer_class == _PROMPT_CLASS
+    return name == "scale" and model.using_transformers_backend() and takes_scale_as_it_runs()
+
+
+def _is_cache_window(model: ModelConfig, window: int | None) -> bool:
+    """Whether the checkpoint states this window, and none of the reference's masks has one."""
+    reading = reading_of(model)
+    return (
+        window is not None and reading.cache_window is not None and not any(m.window for m in reading.masks)
+    )
+
+
+def _cure_in_options(model: ModelConfig, difference: Difference, built: LayerSpec) -> str | None:
+    """Where vLLM honours an option that the reference never reads, only the user knows which is meant."""
+    name, mask, masks = difference.name, built.mask, reading_of(model).masks
+    asked = difference.cured(built).mask
+    if name == "window" and model.disable_sliding_window and mask.window is None:
+        return f"Leave --disable-sliding-window out, or pass --max-model-len {asked.window}"
+    if name == "window" and not any(each.window for each in masks):
+        # Otherwise the reference's configuration has turned off a window that vLLM's still holds.
+        is_unread = _is_cache_window(model, mask.window) or mask.window != model.get_sliding_window()
+        return _drop_field(model, "window", mask.window) if is_unread else None
+    if name == "chunks" and not any(each.chunk for each in masks):
+        return _drop_field(model, "chunk", mask.chunk)
+    if name == "softcap" and difference.cure is None:
+        return _drop_field(model, "cap", built.scores.softcap)
+    says_bidirectional = getattr(model.hf_text_config, "is_causal", True) is False
+    if name == "direction" and says_bidirectional and asked.direction is Direction.CAUSAL:
+        return _drop_field(model, "is_causal", False)
+    return None
+
+
+def _drop_field(model: ModelConfig, word: str, value: Any) -> str:
+    text_config = model.hf_text_config
+    fields = [name for name, stated in vars(text_config).items() if word in name and stated == value]
+    if not fields:
+        return OTHER_CODE
+    override = f'{{"{fields[0]}": {"true" if value is False else "null"}}}'
+    if vars(model.hf_config).get("text_config") is text_config:
+        override = f'{{"text_config": {override}}}'
+    return (
+        f"vLLM goes by the checkpoint's {fields[0]}. To follow transformers, pass --hf-overrides "
+        f"'{override}'. If the model was trained as vLLM builds it, lift this refusal"
+    )

@@ -1,0 +1,40 @@
+"""Where vllm-ascend's sparse attention cannot let the tokens of DeepSeek V4's images see one another."""
+
+from collections.abc import Iterator
+
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.refusals import refusal
+from vllm_attn_plugin.platforms.ascend import release
+
+PATCH_NAME, MODEL_TYPE = "deepseek_v4_images", "deepseek_v4"
+# It has a name of its own, so that lifting it keeps the patch for the other layers.
+COMPRESSED_REFUSAL = "deepseek_v4_images_compressed"
+_TEXT_ONLY = """serve text alone with --limit-mm-per-prompt '{"image": 0}'"""
+
+
+def has_images(model: ModelConfig | None) -> bool:
+    return model is not None and model.hf_config.model_type == MODEL_TYPE and model.is_mm_prefix_lm
+
+
+def problems(config: VllmConfig) -> Iterator[Exception]:
+    if not has_images(config.model_config) or settings.skips(PATCH_NAME):
+        return
+    options, dtype = [], config.cache_config.cache_dtype
+    # The FP8 adapter drops the spans, and may then let text see later tokens too.
+    if dtype.startswith("turboquant") or (release.is_950() and dtype not in ("auto", "bfloat16")):
+        options.append(f"kv_cache_dtype={dtype}")
+    if (size := config.parallel_config.prefill_context_parallel_size) > 1:
+        options.append(f"prefill_context_parallel_size={size}")
+    for option in options:
+        text = f"With {option}, an image's tokens would not see one another. Leave that out, or {_TEXT_ONLY}."
+        yield refusal(PATCH_NAME, NotImplementedError(text))
+    # The wheel for A2 and A3 ships this kernel's source, sparse_attn_sharedkv_scfa_kernel.h.
+    if not release.is_950() and 4 in config.model_config.hf_config.compress_ratios:
+        text = (
+            "In DeepSeek V4's layers that compress by 4, an image's tokens would not see one another, "
+            "because vllm-ascend's kernel for A2 and A3 discards their spans. "
+            f"Use an Ascend 950, or {_TEXT_ONLY}."
+        )
+        yield refusal(COMPRESSED_REFUSAL, NotImplementedError(text))
