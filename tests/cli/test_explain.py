@@ -106,8 +106,27 @@ def test_an_unread_model_never_reads_as_checked(explain, monkeypatch):
     monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
     outcome = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"), "--json")
     data = outcome.data
-    assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (0, False, None)
+    assert (outcome.code, data["checked"], data["layers"][0]["asked"]) == (3, False, None)
     assert "ALiBi" in data["layers"][0]["built"]
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    code, out, _ = explain(checkpoints.checkpoint("BloomForCausalLM", "bloom"))
+    assert (code, "SKIP=unchecked lifts" in out) == (1, True)
+
+
+def test_an_unknown_name_to_skip_gets_one_whole_line(explain, monkeypatch):
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "windw")
+    code, _, err = explain(checkpoints.MISTRAL)
+    assert code == 2
+    assert err.startswith("vllm-attn: VLLM_ATTN_PLUGIN_SKIP names windw, which cannot be skipped. Use any of")
+    assert err.endswith("xpu_stock_backend.\n")
+
+
+def test_a_refusal_that_needs_an_image_is_foretold_and_names_its_cure(explain):
+    flags = ["--platform=ascend", "--dtype=bfloat16", "--kv-cache-dtype=fp8"]
+    full = {"text_config": checkpoints.GEMMA3["text_config"] | {"layer_types": ["full_attention"] * 4}}
+    code, out, _ = explain(checkpoints.GEMMA3 | full, *flags)
+    assert (code, "--language-model-only" in out) == (1, True)
+    assert explain(checkpoints.GEMMA3 | full, *flags, "--language-model-only").code == 0
 
 
 @pytest.mark.parametrize(

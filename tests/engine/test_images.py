@@ -117,3 +117,26 @@ def test_gemma4_with_an_image_longer_than_the_window(engine_kernel, tmp_path):
     assert warm[1].num_cached_tokens == HIT
     assert max(error(model, *cold), error(model, *warm)) < tolerance
     assert error(model, *cold, spans=False) > 2 * tolerance
+
+
+def test_a_request_fails_alone_if_its_scheduler_cuts_its_image(tmp_path):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    class Cutting(Scheduler):
+        """It ends a prompt's first chunk after 20 tokens."""
+
+        def _try_schedule_encoder_inputs(self, request, computed, *args, **kwargs):
+            inputs, rows, *rest = super()._try_schedule_encoder_inputs(request, computed, *args, **kwargs)
+            return inputs, min(rows, 20) if computed == 0 and cuts else rows, *rest
+
+    model, cuts = tiny_models.gemma3(tmp_path), True
+    first, second = (prompt(f"{text(8)} <start_of_image> {text(6, start)}", 1) for start in (0, 50))
+    with engine(tmp_path, strict=False, scheduler_cls=Cutting, block_size=16) as llm:
+        *failed, text_only = generate(llm, [first, second, *token_prompts(30)])
+        cuts = False
+        (again,) = generate(llm, [first])
+    assert [(each.outputs[0].finish_reason, each.outputs[0].token_ids) for each in failed] == [
+        ("error", [])
+    ] * 2
+    assert generation_error(text_only, model[0]) < TOLERANCE["float32"]
+    assert error(model, first, again) < TOLERANCE["float32"]  # no wrong key stayed in the prefix cache

@@ -22,6 +22,7 @@ def tiny(architecture, shape=DECODER_SHAPE, **fields):
 
 QWEN3 = tiny("Qwen3ForCausalLM", use_sliding_window=True, sliding_window=16, max_window_layers=1)
 HRM = tiny("HrmTextForCausalLM", SHAPE, head_dim=64, H_cycles=1, L_cycles=1)
+CAUSAL_HRM = tiny("HrmTextForCausalLM", SHAPE, head_dim=64, H_cycles=1, L_cycles=1, prefix_lm=False)
 LLAMA4 = tiny(
     "Llama4ForCausalLM",
     attention_chunk_size=128,
@@ -37,6 +38,7 @@ GENERATING = {
     "Qwen3 with one sliding layer": (QWEN3, {}, [70], "window"),
     "Llama 4 on transformers' code": (LLAMA4, {"model_impl": "transformers"}, [300, 20], "chunks"),
     "MiMo on transformers' code": (MIMO, {"model_impl": "transformers"}, [40], "kv_heads"),
+    "HRM-Text with a causal prompt": (CAUSAL_HRM, {}, [40], "bidirectional_prompt"),
     "GPT-2, unscaled": (tiny("GPT2LMHeadModel", SHAPE, scale_attn_weights=False), {}, [40], "scale"),
 }
 POOLING = {
@@ -61,7 +63,7 @@ def test_generation(tmp_path, monkeypatch, build, options, lengths, mend, skippe
     reference = build(tmp_path)
     monkeypatch.setenv(settings.SKIP_VARIABLE, mend * skipped)
     with engine(tmp_path, **options) as llm:
-        assert (mend, "warned" if skipped else "mended") in findings(llm)
+        assert (mend, "skipped" if skipped else "mended") in findings(llm)
         error = max(generation_error(output, reference) for output in generate(llm, token_prompts(*lengths)))
     assert error > 0.1 if skipped else error < TOLERANCE["float32"]
 
@@ -72,7 +74,7 @@ def test_pooling(tmp_path, monkeypatch, build, mend, skipped):
     reference = build(tmp_path).base_model
     monkeypatch.setenv(settings.SKIP_VARIABLE, mend * skipped)
     with engine(tmp_path, **mean_pooling()) as llm:
-        assert (mend, "warned" if skipped else "mended") in findings(llm)
+        assert (mend, "skipped" if skipped else "mended") in findings(llm)
         error = max(embedding_errors(llm, token_prompts(70, 9), reference))
     assert error > 0.01 if skipped else error < 1e-4
 

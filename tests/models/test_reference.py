@@ -1,14 +1,16 @@
 """Reading a model's attention from its code in transformers."""
 
-import os
-import time
+import json
 from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 
+from tests.support import checkpoints
 from vllm_attn_plugin.models import reference
-from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
+from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
 
 transformers = pytest.importorskip("transformers")
@@ -40,9 +42,9 @@ MASKS = {
         TWO_LAYERS | {"H_cycles": 1, "L_cycles": 1},
         {MaskRule(bidirectional_prompt=True): 4},
     ),
-    "GemmaModel": (  # whose flag only flash attention and SDPA read
-        TWO_LAYERS | {"use_bidirectional_attention": True},
-        {MaskRule(bidirectional_prompt=True): 2},
+    "Gemma4ForConditionalGeneration": (  # with no vision tower, its types still mark no prompt
+        {"text_config": GEMMA4_TEXT, "audio_config": {}},
+        {MaskRule(window=16, spans=True, clamp_spans=True): 5, MaskRule(): 1},
     ),
     "PaliGemmaForConditionalGeneration": ({}, {MaskRule(bidirectional_prompt=True): 18}),
     "CLIPModel": ({}, {MaskRule(): 12}),  # it cannot run without an image
@@ -51,8 +53,14 @@ MASKS = {
 
 
 def read(architecture, **fields):
-    config = getattr(transformers, architecture).config_class(**fields)
-    return reference.read_reference(config, architecture, False, 512)
+    config = getattr(transformers, architecture).config_class(**fields, architectures=[architecture])
+    return read_config(json.loads(config.to_json_string()))
+
+
+def read_config(fields, length=512, **options):
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        return reference.read_reference(Checkpoint(folder, **options), length)
 
 
 @pytest.mark.parametrize("architecture", MASKS)
@@ -69,14 +77,51 @@ def test_score_options():
     assert (layer.spec.scores.scale, layer.input_scale) == (1, 0.125)
 
 
+def test_a_flag_that_only_flash_attention_reads():
+    layer = read("GemmaModel", **TWO_LAYERS, use_bidirectional_attention=True).layers[0]
+    assert (layer.spec.mask, layer.flagged_bidirectional) == (MaskRule(), True)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["LlamaModel", "Qwen3Model", "Gemma3TextModel", "CohereModel", "GPT2Model", "GPTNeoXModel"],
+)
+def test_the_factor_on_queries_survives_norms_and_rotations(architecture):
+    assert [layer.input_scale for layer in read(architecture, **TWO_LAYERS).layers] == [1, 1]
+
+
+def test_a_window_too_long_to_read_is_unknown_where_it_could_matter():
+    fields = checkpoints.MISTRAL | {"sliding_window": 2**21}
+    assert [read_config(fields, length).layers[0].reach_is_known for length in (2**21, 2**22)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    "irrelevant",
+    [
+        {"pad_token_id": 10**6},
+        {"hidden_act": "only_vllm_has_it"},
+        {"max_new_tokens": 0, "num_return_sequences": 2, "cache_implementation": "none of them"},
+        {"return_dict": False, "output_hidden_states": True},
+        {"attn_implementation": "flash_attention_2"},
+        {"quantization_config": {"quant_method": "unheard of"}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_is_irrelevant_to_attention_cannot_fail_a_reading(irrelevant):
+    reading = read_config(checkpoints.MISTRAL | irrelevant)
+    assert reading.masks == [MaskRule(window=4)] * 4, reading.problem
+
+
 def test_transformers_is_left_as_it_was():
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
 
-    config = transformers.MistralConfig(**TWO_LAYERS)
-    before = dict(masks), dict(attentions), config.to_dict(), config._attn_implementation
-    assert reference.read_reference(config, "MistralModel", False, 512).layers
-    assert (dict(masks), dict(attentions), config.to_dict(), config._attn_implementation) == before
+    before = dict(masks), dict(attentions), dict(vars(transformers.PreTrainedModel))
+    assert read("MistralModel", **TWO_LAYERS).layers
+    assert (dict(masks), dict(attentions), dict(vars(transformers.PreTrainedModel))) == before
 
 
 @pytest.mark.parametrize(
@@ -109,54 +154,23 @@ def test_a_model_that_selects_its_keys_is_unread():
         ("BeamForCausalLM", 2, {0: 512, 1: None}),  # vLLM keeps one RoPE for all layers
     ],
 )
-def test_a_checkpoint_that_vllm_reads_into_a_class_of_its_own(architecture, count, windows):
+def test_a_checkpoint_that_vllm_reads_into_a_class_of_its_own(architecture, count, windows, monkeypatch):
     vllms_class = getattr(pytest.importorskip("vllm.transformers_utils.configs"), architecture[:4] + "Config")
     fields = {"n_input_layers": 1, "n_output_layers": 1, "num_hidden_layers": count}
-    config = vllms_class.from_dict(getattr(transformers, architecture).config_class(**fields).to_dict())
-    reading = reference.read_reference(config, architecture, False, 512)
+    fields = getattr(transformers, architecture).config_class(**fields).to_dict()
+    config = vllms_class.from_dict(dict(fields))
+    monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, config.model_type, vllms_class)
+    reading = read_config(fields, engine_config=config).renumbered(config.num_hidden_layers)
     layers = {index: reading.counterpart(f"layers.{index}.attn", config.head_dim, False) for index in windows}
     assert {index: layer.spec.mask.window for index, layer in layers.items()} == windows
 
 
 def test_a_checkpoint_in_another_format_gets_no_default_window():
     config = transformers.PreTrainedConfig.from_dict({"model_type": "mistral", **TWO_LAYERS})
-    reading = reference.read_reference(config, "MistralForCausalLM", False, 512)
-    assert "not in transformers' format" in reading.problem
+    assert "not in transformers' format" in read_config(checkpoints.MISTRAL, engine_config=config).problem
 
 
-def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    (tmp_path / "modeling.py").write_text(
-        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w')\n"
-        "class Own(transformers.MistralModel):\n"
-        "    def __init__(self, config):\n"
-        "        config.sliding_window = 7\n"
-        "        super().__init__(config)\n"
-    )
-    config = transformers.MistralConfig(**TWO_LAYERS, auto_map={"AutoModel": "modeling.Own"})
-    config.name_or_path = str(tmp_path)
-    assert "--trust-remote-code is off" in reference.read_reference(config, "Own", False, 512).problem
-    assert not (tmp_path / "ran").exists()
-    assert reference.read_reference(config, "Own", True, 512).masks == [MaskRule(window=7)] * 2
-
-
-@pytest.mark.parametrize(
-    ("function", "problem"),
-    [
-        (lambda: time.sleep(60), "did not finish"),
-        (lambda: os._exit(1), "ended its process"),
-        (lambda: 1 / 0, "raised ZeroDivisionError"),
-    ],
-)
-def test_code_that_hangs_dies_or_raises(function, problem):
-    with pytest.raises(IsolatedError, match=problem):
-        run_isolated(function, 0.1 if "finish" in problem else 30)
-
-
-def test_a_config_in_a_class_of_vllms_own_is_read():
-    vllms = pytest.importorskip("vllm.transformers_utils.configs.kimi_linear")
-    own = transformers.KimiLinearConfig(num_hidden_layers=5)
-    config = vllms.KimiLinearConfig(**own.to_dict())
-    assert config.linear_attn_config is None  # which transformers' class cannot take
-    reading = reference.read_reference(config, "KimiLinearForCausalLM", False, 512)
-    assert (reading.problem, len(reading.layers)) == (None, 1)
+def test_a_layout_that_only_the_engine_understands_gets_no_default_window():
+    original = {"model_type": "mistral", "thinker_config": TWO_LAYERS | {"sliding_window": 9}}
+    config = transformers.MistralConfig(**original["thinker_config"])
+    assert read_config(original, engine_config=config).masks == [MaskRule(window=9)] * 2

@@ -96,9 +96,9 @@ def _is_cache_window(model: ModelConfig, window: int | None) -> bool:
 def _cure_in_options(model: ModelConfig, difference: Difference, built: LayerSpec) -> str | None:
     """Where vLLM honours an option that the reference never reads, only the user knows which is meant."""
     name, mask, masks = difference.name, built.mask, reading_of(model).masks
-    asked = difference.cured(built).mask
     if name == "window" and model.disable_sliding_window and mask.window is None:
-        return f"Leave --disable-sliding-window out, or pass --max-model-len {asked.window}"
+        window = difference.cured(built).mask.window
+        return f"Leave --disable-sliding-window out, or pass --max-model-len {window}"
     if name == "window" and not any(each.window for each in masks):
         # Otherwise the reference's configuration has turned off a window that vLLM's still holds.
         is_unread = _is_cache_window(model, mask.window) or mask.window != model.get_sliding_window()
@@ -108,8 +108,10 @@ def _cure_in_options(model: ModelConfig, difference: Difference, built: LayerSpe
     if name == "softcap" and difference.cure is None:
         return _drop_field(model, "cap", built.scores.softcap)
     says_bidirectional = getattr(model.hf_text_config, "is_causal", True) is False
-    if name == "direction" and says_bidirectional and asked.direction is Direction.CAUSAL:
+    if name == "direction" and says_bidirectional and mask.direction is Direction.BIDIRECTIONAL:
         return _drop_field(model, "is_causal", False)
+    if name == "direction" and built.scores.alibi:
+        return "No backend has the reference's ALiBi bias for later keys. Serve a causal checkpoint"
     return None
 
 

@@ -29,6 +29,7 @@ class Reading:
     problem: str | None = None  # why there are none
     unfinished: bool = False  # the problem is this host's or this moment's, not the model's
     layer_count: int | None = None  # of all kinds, with attention or without
+    unread_indices: frozenset[int] = frozenset()  # of its layers in which no attention was seen
     cache_window: int | None = None  # to which transformers trims its cache, whatever the masks are
 
     @property
@@ -45,7 +46,8 @@ class Reading:
             replace(layer, index=None if rest or layer.index is None else layer.index * stride)
             for layer in self.layers
         )
-        return replace(self, layers=tuple(layers), layer_count=engine_count)
+        unread = frozenset(index * stride for index in self.unread_indices)
+        return replace(self, layers=tuple(layers), layer_count=engine_count, unread_indices=unread)
 
     def counterpart(self, name: str, head_size: int, cross: bool) -> ReferenceLayer | None:
         """The layer that an engine calls `name`, unless that is in doubt."""
@@ -53,7 +55,7 @@ class Reading:
         index = layer_index(name)
         candidates = [each for each in alike if each.index in (index, None)]
         # A model that runs its layers in a loop gets more of them in an engine.
-        if not candidates and (index is None or index >= (self.layer_count or 0)):
+        if not candidates and index not in self.unread_indices:
             candidates = alike
         return candidates[0] if len({replace(each, index=None) for each in candidates}) == 1 else None
 

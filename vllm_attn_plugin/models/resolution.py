@@ -1,6 +1,7 @@
 """Which class of transformers is a checkpoint's reference, and under which configuration."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -30,6 +31,7 @@ _AUTO_CLASSES = {
     "embed": (("AutoModel",), _GENERATING, _CLASSIFYING),
     "classify": (_CLASSIFYING, ("AutoModel",), _GENERATING),
 }
+_SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<name>[^/]+)/snapshots/\w+/?")
 
 
 class NoReferenceError(IsolatedError):
@@ -66,8 +68,13 @@ def _configuration(checkpoint: Checkpoint) -> Any:
         raise NoReferenceError("the checkpoint is not in transformers' format")
     may_be_converted = _is_of_transformers(type(parsed))
     try:
-        config = _from_fields(_with_overrides(_stated_fields(source), checkpoint), source)
-        if not may_be_converted or _outline(config) == _outline(parsed):
+        fields = _with_overrides(_stated_fields(source), checkpoint)
+        config = _from_fields(fields, source)
+        if not may_be_converted:
+            return config
+        if parsed.model_type in (config.model_type, fields["model_type"]) and _sizes(config) == _sizes(
+            parsed
+        ):
             return config
     except Exception as error:
         # The engine does not derive fields from an override, so its configuration may then be stale.
@@ -76,10 +83,9 @@ def _configuration(checkpoint: Checkpoint) -> Any:
     return _from_fields(json.loads(parsed.to_json_string(False)) | {"model_type": parsed.model_type}, source)
 
 
-def _outline(config: Any) -> tuple:
-    text = config.get_text_config()
-    sizes = (vars(text).get(name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
-    return (config.model_type, *sizes)
+def _sizes(config: Any) -> list[int | None]:
+    text = vars(config.get_text_config())
+    return [text.get(name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")]
 
 
 def _stated_fields(source: Checkpoint) -> dict[str, Any]:
@@ -180,8 +186,12 @@ def _unknown(what: str, has_untrusted_code: Any) -> NoReferenceError:
 
 
 def _remote_class(path: str, checkpoint: Checkpoint) -> Any:
+    name, options = checkpoint.name, checkpoint.hub_options
+    # Offline, vLLM names a repository by its snapshot's folder, which has only that commit's code.
+    if checkpoint.code_revision and (snapshot := _SNAPSHOT.fullmatch(name)):
+        name, options = snapshot["name"].replace("--", "/"), options | {"cache_dir": snapshot["cache"]}
     with _fetching():
-        return get_class_from_dynamic_module(path, checkpoint.name, **checkpoint.hub_options)
+        return get_class_from_dynamic_module(path, name, **options)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, hides_first_key, text_rule, with_token_types
 from vllm_attn_plugin.models.noted_run import TOKENS, Noted, NotedRuns
-from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
+from vllm_attn_plugin.models.reading import Reading, ReferenceLayer, layer_index
 from vllm_attn_plugin.models.resolution import Reference, resolve_reference
 from vllm_attn_plugin.models.spec import Direction, MaskRule
 
@@ -39,24 +39,24 @@ def trace(checkpoint: Checkpoint, max_length: int, bidirectional: bool) -> Readi
     slides = any("sliding" in str(each) for each in layer_types or ())
     if "sliding_window" in vars(text) and not window and (slides or (window == 0 and not layer_types)):
         text.sliding_window = _ENDLESS  # the window is turned off, and these layers cannot run without one
-    return Reading(
-        tuple(_read_whole_or_text(reference, max_length)),
+    return replace(
+        _read_whole_or_text(reference, max_length),
         layer_count=getattr(text, "num_hidden_layers", None),
         cache_window=window if slides or not layer_types else None,
     )
 
 
-def _read_whole_or_text(reference: Reference, max_length: int) -> list[ReferenceLayer]:
+def _read_whole_or_text(reference: Reference, max_length: int) -> Reading:
     text_config = reference.config.get_text_config()
     try:
-        return _Reader(reference, max_length).layers()
+        return _Reader(reference, max_length).reading()
     except (IsolatedError, MemoryError):
         raise
     except Exception:
         if text_config is reference.config or (text_class := _text_class(reference)) is None:
             raise
     # Some models cannot run without an image, or a package that only their towers need.
-    return _Reader(Reference(text_class, text_config), max_length).layers()
+    return _Reader(Reference(text_class, text_config), max_length).reading()
 
 
 def _text_class(reference: Reference) -> Any:
@@ -76,7 +76,12 @@ class _Reader:
         config = self.model.config
         self.has_media = config.get_text_config() is not config or hasattr(config, "vision_config")
 
-    def layers(self) -> list[ReferenceLayer]:
+    def reading(self) -> Reading:
+        layers = self._layers()
+        indices = {index for name in self.runs.names.values() if (index := layer_index(name)) is not None}
+        return Reading(tuple(layers), unread_indices=frozenset(indices - {layer.index for layer in layers}))
+
+    def _layers(self) -> list[ReferenceLayer]:
         parameters = inspect.signature(self.model.base_model.forward).parameters
         arguments = [name for name in _TYPE_ARGUMENTS if name in parameters]
         try:

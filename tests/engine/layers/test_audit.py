@@ -1,6 +1,11 @@
 """Each outcome of a difference between a model's reference and the layers that vLLM builds."""
 
+import json
+import os
+import signal
+import time
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -33,7 +38,7 @@ def test_a_dropped_cap_is_mended_unless_skipped(configure, monkeypatch):
     assert (layer.impl.logits_soft_cap, outcomes(built)) == (50, {"softcap": "mended"})
     monkeypatch.setenv(settings.SKIP_VARIABLE, " SoftCap, window")
     layer, built = build(configure(GEMMA2), 1)
-    assert (layer.impl.logits_soft_cap, outcomes(built)) == (None, {"softcap": "warned"})
+    assert (layer.impl.logits_soft_cap, outcomes(built)) == (None, {"softcap": "skipped"})
     assert built.asked.scores.softcap == 50
 
 
@@ -62,19 +67,58 @@ def test_spans_that_vllm_overlooks_are_turned_on_unless_skipped(configure, monke
         monkeypatch.setenv(settings.SKIP_VARIABLE, "spans" * skipped)
         assert configure(models.GEMMA3).model_config.is_mm_prefix_lm is not skipped
     monkeypatch.delenv(settings.SKIP_VARIABLE)
-    assert not configure(models.GEMMA3 | {"is_mm_prefix_lm": False}).model_config.is_mm_prefix_lm
+    told = models.GEMMA3 | {"is_mm_prefix_lm": False}
+    with pytest.raises(NotImplementedError, match=r"is_mm_prefix_lm=False.*--language-model-only"):
+        configure(told)
+    assert not configure(told, language_model_only=True).model_config.is_mm_prefix_lm
 
 
-def test_a_difference_without_a_mend_warns_and_stops_only_strict_mode(configure, monkeypatch):
-    layer, built = build(configure(LLAMA), scale=0.3)
-    assert (layer.impl.scale, outcomes(built)) == (0.3, {"scale": "warned"})
-    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
-    with pytest.raises(
-        RuntimeError, match=r"a scale of 0\.125, and vLLM builds .* 0\.3.*SKIP=unlike_reference"
-    ):
+def test_a_difference_without_a_mend_is_refused_unless_skipped(configure, monkeypatch):
+    said = r"a scale of 0\.125, and vLLM builds .* 0\.3.*--model-impl.*SKIP=unlike_reference"
+    with pytest.raises(NotImplementedError, match=said):
         build(configure(LLAMA), scale=0.3)
     monkeypatch.setenv(settings.SKIP_VARIABLE, "unlike-reference")
-    assert outcomes(build(configure(LLAMA), scale=0.3)[1]) == {"scale": "warned"}
+    layer, built = build(configure(LLAMA), scale=0.3)
+    assert (layer.impl.scale, outcomes(built)) == (0.3, {"scale": "skipped"})
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "arguments"),
+    [
+        (
+            LLAMA | {"attn_logit_softcapping": 2.0},
+            {},
+            lambda text: {"logits_soft_cap": text.attn_logit_softcapping},
+        ),
+        (LLAMA | {"sliding_window": 8}, {"runner": "pooling"}, lambda text: {}),
+        (LLAMA | {"window_size": 8}, {}, lambda text: {"per_layer_sliding_window": text.window_size}),
+    ],
+    ids=["soft cap", "window, with no cache", "window under another name"],
+)
+def test_a_field_that_only_vllm_reads_is_refused_with_a_cure_that_works(
+    configure, checkpoint, options, arguments
+):
+    config = configure(checkpoint, **options)
+    with pytest.raises(NotImplementedError, match="vLLM goes by the checkpoint's") as raised:
+        build(config, **arguments(config.model_config.hf_text_config))
+    cure = json.loads(str(raised.value).split("--hf-overrides '")[1].split("'")[0])
+    config = configure(checkpoint, hf_overrides=cure, **options)
+    assert outcomes(build(config, **arguments(config.model_config.hf_text_config))[1]) == {}
+
+
+def test_windows_cannot_be_disabled_for_sequences_that_outgrow_them(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    config = configure(models.MISTRAL, disable_sliding_window=True, max_model_len=64)
+    with pytest.raises(
+        NotImplementedError, match="Leave --disable-sliding-window out, or pass --max-model-len 4"
+    ):
+        build(config)
+
+
+def test_a_generating_model_with_a_bidirectional_flag_keeps_its_prefix_cache(configure):
+    config = configure(GEMMA2 | {"use_bidirectional_attention": True})
+    assert outcomes(build(config, 1, logits_soft_cap=50)[1]) == {"bidirectional_flag": "disputed"}
+    assert config.cache_config.enable_prefix_caching
 
 
 @pytest.mark.parametrize(
@@ -129,21 +173,40 @@ def test_a_layer_that_shares_keys_is_mended_or_refused(configure):
         build(config, 1, **shares)
 
 
-def test_an_unreadable_reference_stops_nothing(configure, monkeypatch):
+def test_an_unchecked_model_is_a_warning_and_in_strict_mode_an_error(configure, monkeypatch, caplog):
     from vllm_attn_plugin.engine.record import record_of
 
-    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
-    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: {}["a reason of its own"])
     config = configure(models.MISTRAL)
+    assert [each.levelname for each in caplog.records if "a reason of its own" in each.message] == ["WARNING"]
     assert build(config)[0].sliding_window == 4
     assert not record_of(config).checked
-    assert "ZeroDivisionError" in record_of(config).unchecked_reason
+    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    with pytest.raises(RuntimeError, match=r"is unchecked.*KeyError.*SKIP=unchecked"):
+        configure(models.MISTRAL)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "unchecked")
+    assert configure(models.MISTRAL)
 
 
-def test_an_unread_model_that_drops_is_causal_is_warned_of(configure, monkeypatch):
+@pytest.mark.parametrize(
+    ("trace", "seconds"),
+    [(lambda *args: time.sleep(60), 0.1), (lambda *args: os.kill(os.getpid(), signal.SIGKILL), 60)],
+    ids=["slow", "killed"],
+)
+def test_a_reading_that_does_not_finish_stops_start_up(configure, monkeypatch, trace, seconds):
+    monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", trace)
+    monkeypatch.setattr("vllm_attn_plugin.models.reference.TIME_LIMIT", seconds)
+    with pytest.raises(RuntimeError, match=r"Start it again.*SKIP=unfinished_reading"):
+        configure(models.MISTRAL)
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "unfinished_reading")
+    assert configure(models.MISTRAL)
+
+
+def test_an_unread_model_that_drops_is_causal_is_refused(configure, monkeypatch):
     monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: 1 / 0)
     config = configure(LLAMA | {"is_causal": False}, runner="pooling")
-    assert outcomes(build(config)[1]) == {"direction": "warned"}
+    with pytest.raises(NotImplementedError, match=r"says is_causal=False.*SKIP=unlike_reference"):
+        build(config)
 
 
 def test_alibi_is_compared_and_never_made_bidirectional(configure):
@@ -152,9 +215,11 @@ def test_alibi_is_compared_and_never_made_bidirectional(configure):
     built = build(configure(bloom), alibi_slopes=slopes)[1]
     assert (built.compared, outcomes(built)) == (True, {})
     for wrong in (None, slopes[::-1]):
-        assert outcomes(build(configure(bloom), alibi_slopes=wrong)[1]) == {"alibi": "warned"}
+        with pytest.raises(NotImplementedError, match="The model asks for ALiBi"):
+            build(configure(bloom), alibi_slopes=wrong)
     config = configure(bloom | {"is_causal": False}, runner="pooling")
-    assert outcomes(build(config, alibi_slopes=slopes)[1]) == {"direction": "warned"}
+    with pytest.raises(NotImplementedError, match="ALiBi bias for later keys"):
+        build(config, alibi_slopes=slopes)
 
 
 def test_a_hook_that_turns_chunks_off_cannot_leave_a_prompt_waiting(configure):
@@ -178,10 +243,18 @@ DUAL_CHUNKS = models.QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64, 
     ("checkpoint", "name", "cure"),
     [
         (DUAL_CHUNKS, "dual_chunks", {"max_model_len": 64}),
+        (
+            DUAL_CHUNKS | {"dual_chunk_attention_config": {"local_size": 8}},
+            "dual_chunks",
+            {"hf_overrides": {"dual_chunk_attention_config": {"chunk_size": 512}}},
+        ),
+        (models.GEMMA3, "image_scheduler", {"enable_chunked_prefill": False}),
         (LLAMA | {"is_causal": False}, "bidirectional_generation", {"runner": "pooling"}),
     ],
 )
 def test_a_refusal_comes_from_the_config_and_has_a_name(configure, monkeypatch, checkpoint, name, cure):
+    if name == "image_scheduler":
+        configure = partial(configure, scheduler_cls="vllm.v1.core.sched.interface.SchedulerInterface")
     with pytest.raises((ValueError, NotImplementedError), match=f"SKIP={name} lifts"):
         configure(checkpoint)
     assert configure(checkpoint, **cure)

@@ -90,11 +90,7 @@ def test_diffusion_gemma_mixes_causal_and_bidirectional_requests(kernel, configu
         assert [seen[3], seen[6 + 3]] == [expected[causal] for causal in phases]
 
 
-def test_a_chunk_that_ends_inside_a_span_is_reported(configure, monkeypatch, caplog):
+def test_a_chunk_that_ends_inside_a_span_reads_no_key_beyond_it(configure):
     layer = RealLayer(configure(checkpoints.GEMMA3))
     cut = common_metadata([5], [5], mm_req_doc_ranges={0: [(3, 6), (7, 9)]})
     assert layer.seen(cut)[3] == keys(0, 4)
-    assert "ended inside a bidirectional span" in caplog.text
-    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
-    with pytest.raises(RuntimeError, match="ended inside a bidirectional span"):
-        layer.seen(cut)

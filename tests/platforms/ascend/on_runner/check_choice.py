@@ -284,3 +284,11 @@ def test_the_310p_is_refused_by_name(configure, monkeypatch):
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     with pytest.raises(RuntimeError, match="Ascend310P3"):
         configure(PLAIN, "ascend")
+
+
+@pytest.mark.parametrize("text_only", [{"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0}}])
+def test_a_model_that_is_wrong_only_with_images_serves_text(configure, monkeypatch, text_only):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(NotImplementedError, match=r"ignores spans.*--language-model-only"):
+        configure(checkpoints.GEMMA3, dtype="bfloat16")
+    assert not configure(checkpoints.GEMMA3, dtype="bfloat16", **text_only).model_config.is_mm_prefix_lm

@@ -78,7 +78,8 @@ def build(monkeypatch):
 
 
 @pytest.fixture
-def v4(configure):
+def v4(configure, monkeypatch):
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "deepseek_v4_images_compressed")
     config = configure(V4, dtype="bfloat16")
     noted_by_its_model = {"mm_prefix_clamp_sliding_window": True, "mm_prefix_span_leading_pad_modulus": 4}
     config.model_config.hf_config.update(noted_by_its_model)
@@ -111,18 +112,15 @@ def test_v41s_images_stay_causal(build, configure):
     assert (step.ori_mask_mode, step.ori_win_left, step.ori_win_right) == (4, WINDOW - 1, 0)
 
 
-def test_the_layers_whose_kernel_discards_spans_are_warned_of(configure, caplog, monkeypatch):
-    configure(V4, dtype="bfloat16")
-    assert "layers that compress by 4" in caplog.text
-    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
-    with pytest.raises(NotImplementedError, match=r"compress by 4.*SKIP=deepseek_v4_images"):
+def test_the_layers_whose_kernel_discards_spans_are_refused(configure):
+    with pytest.raises(NotImplementedError, match=r"compress by 4.*SKIP=deepseek_v4_images_compressed"):
         configure(V4, dtype="bfloat16")
     configure(V4, dtype="bfloat16", limit_mm_per_prompt={"image": 0})
+    configure(V4 | {"compress_ratios": [0, 128]}, dtype="bfloat16")
 
 
 def test_a_cache_whose_adapter_drops_spans_is_refused(configure, monkeypatch):
     monkeypatch.setattr(device_config, "is_950", lambda: True)
-    monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     configure(V4, dtype="bfloat16")
     with pytest.raises(NotImplementedError, match="With kv_cache_dtype=fp8, an image's tokens"):
         configure(V4, dtype="bfloat16", kv_cache_dtype="fp8")

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import tiny_models
 from tests.support.engines import engine
+from tests.support.planted import planted
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin.engine.layer_probe import probe_model
 from vllm_attn_plugin.engine.record import record_of
@@ -30,4 +31,12 @@ def test_a_correction_that_no_longer_fits_the_operator_stops_start_up(tmp_path, 
         r"ascend_causal_window, is wrong: row 24 saw keys 0..24; the model asks for 1..24.*correction_probe"
     )
     with pytest.raises(RuntimeError, match=said), engine(tmp_path, "auto"):
+        pass
+
+
+def test_image_steps_are_self_checked_to_the_deployments_limits(tmp_path):
+    tiny_models.gemma3(tmp_path)
+    options = {"dtype": "bfloat16", "max_num_seqs": 80, "max_num_batched_tokens": 256}
+    refused = pytest.raises(RuntimeError, match=r"The ascend kernel .* failed its self-check")
+    with planted("wrong beyond 64 sequences"), refused, engine(tmp_path, "auto", **options):
         pass
