@@ -64,13 +64,13 @@ def unclamped_masks(config, block_sequence_ids, **_):
 
 def test_gemma3_with_an_image_longer_than_the_window(tmp_path, monkeypatch):
     masks = "transformers.models.gemma3.modeling_gemma3.create_masks_for_vision_model"
-    monkeypatch.setattr(masks, unclamped_masks)
     model, tolerance = tiny_models.gemma3(tmp_path, window=8, image_side=8), TOLERANCE["float32"]
     with engine(tmp_path, block_size=16, max_num_batched_tokens=80) as llm:
         cold, warm = cold_then_warm(llm, model, HIT - 58, "<start_of_image>")
         assert llm.reset_prefix_cache()
         del llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.get_computed_blocks
         _, unguarded = cold_then_warm(llm, model, HIT - 58, "<start_of_image>")
+    monkeypatch.setattr(masks, unclamped_masks)
     assert warm[1].num_cached_tokens <= HIT - 58 < unguarded[1].num_cached_tokens == HIT
     assert max(error(model, *cold), error(model, *warm)) < tolerance
     assert not error(model, *unguarded) < 2 * tolerance

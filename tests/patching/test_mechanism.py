@@ -15,7 +15,7 @@ from vllm_attn_plugin.entry_points import register
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import PatchError, wrap
 
-SCHEDULER_PATCHES = 2  # those that wrap its constructor
+SCHEDULER_PATCHES = 3  # those that wrap its constructor
 MODELS = ("vllm.model_executor.models.diffusion_gemma", "vllm.models.deepseek_v41")
 STATED = dict.fromkeys(("purpose", "reason", "scope", "exit"), "")
 

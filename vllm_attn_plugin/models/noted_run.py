@@ -185,7 +185,8 @@ class NotedRuns:
         if (config := model.config).is_encoder_decoder:
             model = model.get_decoder()
             shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
-            inputs["encoder_hidden_states"] = torch.empty(shape, dtype=torch.bfloat16, device=META)
+            states = torch.empty(shape, dtype=torch.bfloat16, device=META)
+            inputs["encoder_hidden_states"] = torch.nn.Parameter(states)  # so that its factor is 1
         with torch.no_grad(), weightless, ExitStack() as stack:
             self._intercept(found, stack)
             if self.closely:

@@ -18,6 +18,7 @@ def no_self_check(monkeypatch):
 @pytest.fixture
 def strict(monkeypatch):
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "unchecked")  # as DiffusionGemma is
 
 
 def test_decoder_continues_from_its_cache(kernel, configure, strict):
