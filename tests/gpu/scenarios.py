@@ -187,6 +187,7 @@ def encoder(folder, **options):
 def diffusion_gemma(folder):
     """One denoising step of given canvases, in a batch where other requests prefill and write answers."""
     model, canvas = models.diffusion_gemma(folder), tokens(models.CANVAS)
+    os.environ["VLLM_ATTN_PLUGIN_SKIP"] = "unchecked"  # its rule changes from step to step
     engine = Engine(folder, max_num_seqs=8, language_model_only=True, moe_backend="triton", **UNWARMED)
     step = {"diffusion_max_steps": 1, "diffusion_read_only": True, "diffusion_seed_canvas": canvas}
     counts = (5, 23, 32, 100, 300, 900)

@@ -20,6 +20,7 @@ REASONS = {
     r"no module or parameter named|not initialized from|any model weights|KeyError: '\w+\.|"
     "exceeds dimension size|size of tensor a": "vLLM cannot load the weights as transformers saves them",
     "Config' object has no attribute": "vLLM reads a field that transformers' config lacks",
+    "not homogeneous across layers|'NoneType' and 'int'": "transformers rejects that override, or that null",
     "^transformers: ": "The sweep could not build a tiny model of it",
     "^vLLM: AssertionError": "An assertion in vLLM rejects the tiny model, its option or text-only input",
     "^vLLM: (ValueError|ValidationError|KeyError|RuntimeError)": "vLLM raises on the tiny model",

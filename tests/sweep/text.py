@@ -40,7 +40,8 @@ class TextModel:
         # The reference finds the overrides in the file. The engine is given them apart.
         file.write_text(json.dumps(publishing.saved(tiny, case.form, case.typed | case.overrides)))
         model_class, config = resolve_reference(Checkpoint(str(folder), REFERENCE_TASKS[case.task]))
-        if case.task == "token_embed":  # the same model, with the head whose weights the engine expects
+        if case.task == "token_embed" or case.architecture.endswith("ImageClassification"):
+            # The same model, with the head whose weights the engine expects.
             model_class = getattr(transformers, case.architecture)
         config._attn_implementation = "eager"  # SDPA would drop a soft cap
         with torch.device("meta"):

@@ -101,8 +101,8 @@ def _edit(family: str, module: ModuleType) -> None:
 PATCH = Patch(
     "diffusion_padding",
     purpose="In Z-Image, the Ming image models and OmniGen2, no token sees the padding",
-    reason="Their attention accepts a padding mask and never passes it on, so a prompt's image depends on the "
-    "length of its negative prompt, or of another reference image",
+    reason="Their attention accepts a padding mask and never passes it on, so a prompt's image depends on "
+    "the length of its negative prompt, or of another reference image",
     scope="Those models in vllm-omni, on every platform. A batch without padding runs as before",
     exit="Once they pass their masks on",
     edits={

@@ -31,7 +31,7 @@ def problems(config: VllmConfig) -> Iterator[Exception]:
         text = f"With {option}, an image's tokens would not see one another. Leave that out, or {_TEXT_ONLY}."
         yield refusal(PATCH_NAME, NotImplementedError(text))
     # The wheel for A2 and A3 ships this kernel's source, sparse_attn_sharedkv_scfa_kernel.h.
-    if not release.is_950() and 4 in config.model_config.hf_config.compress_ratios:
+    if not release.is_950():
         text = (
             "In DeepSeek V4's layers that compress by 4, an image's tokens would not see one another, "
             "because vllm-ascend's kernel for A2 and A3 discards their spans. "

@@ -116,7 +116,6 @@ def test_the_layers_whose_kernel_discards_spans_are_refused(configure):
     with pytest.raises(NotImplementedError, match=r"compress by 4.*SKIP=deepseek_v4_images_compressed"):
         configure(V4, dtype="bfloat16")
     configure(V4, dtype="bfloat16", limit_mm_per_prompt={"image": 0})
-    configure(V4 | {"compress_ratios": [0, 128]}, dtype="bfloat16")
 
 
 def test_a_cache_whose_adapter_drops_spans_is_refused(configure, monkeypatch):
