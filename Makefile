@@ -11,14 +11,15 @@ export GLOO_SOCKET_IFNAME := lo
 
 # Two workers, with a thread each.
 IN_PARALLEL := -q -n 2 --dist worksteal
-test test-compat test-faults: export OMP_NUM_THREADS := 1
+test test-compat test-release test-faults: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
 # What vLLM 0.30 and 0.31 pin.
 OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
 INTEL := build/intel
+RELEASE = build/vllm-$(VLLM)
 LAYERS ?= *
 
-.PHONY: setup demo lint test test-compat test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults sweep
+.PHONY: setup demo lint test test-compat test-release test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults sweep
 
 setup: .venv/.installed .vendor/.installed
 
@@ -36,8 +37,14 @@ test: lint
 	$(BIN)/pytest $(IN_PARALLEL) --kernel ascend
 	$(BIN)/pytest $(IN_PARALLEL) --kernel xpu
 
-test-compat: .venv-ipex/.installed .venv-0.30/.installed .venv-0.23/.installed .vendor/.installed
+test-compat: .venv-ipex/.installed .venv-0.35/.installed .venv-0.32/.installed .venv-0.30/.installed .venv-0.23/.installed .vendor/.installed
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
+	.venv-0.35/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/engine/test_images.py
+	.venv-0.35/bin/pytest $(IN_PARALLEL) --kernel ascend tests/platforms/ascend
+	.venv-0.35/bin/pytest $(IN_PARALLEL) --kernel xpu tests/platforms/xpu/test_platform.py
+	.venv-0.32/bin/pytest $(IN_PARALLEL) tests/diffusion/omni
+	.venv-0.32/bin/pytest $(IN_PARALLEL) --kernel ascend tests/diffusion/omni
+	.venv-0.32/bin/pytest $(IN_PARALLEL) --kernel xpu tests/diffusion/omni
 	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/patching tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/engine/layers tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion \
@@ -47,6 +54,15 @@ test-compat: .venv-ipex/.installed .venv-0.30/.installed .venv-0.23/.installed .
 	    XPU_STANDIN_RELEASE=$$release .venv-0.30/bin/pytest -q --kernel xpu tests/kernels/xpu/test_wheel.py \
 	        tests/kernels/xpu/test_standin.py tests/kernels/xpu/test_calls.py::test_whatever_is_accepted_runs_on_a_compiled_kernel || exit; \
 	done
+
+# Qualifies a release of vLLM, as in `make test-release VLLM=0.37.0`.
+test-release: .vendor/.installed
+	@test -n "$(VLLM)" || { echo "Name the release, as in: make test-release VLLM=0.36.0"; exit 2; }
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(RELEASE)
+	$(INSTALL) --python $(RELEASE) --editable . --group test vllm==$(VLLM)
+	$(RELEASE)/bin/pytest $(IN_PARALLEL) --trust-release tests/engine tests/patching tests/models tests/platforms/cpu
+	$(RELEASE)/bin/pytest $(IN_PARALLEL) --trust-release --kernel xpu tests/engine tests/platforms/xpu
+	$(RELEASE)/bin/python -m tests.sweep --slice --again --folder $(RELEASE)/sweep
 
 # Builds the sdist, then the wheel from it, and serves a model from a fresh environment.
 test-wheel: .venv/.installed
@@ -80,7 +96,7 @@ sweep: .venv/.installed
 
 # vLLM's own backend tests, from the sdist of the installed version.
 test-upstream: setup
-	@test -f "$(VLLM_SDIST)" || { echo "Set VLLM_SDIST to the file vllm-0.35.0.tar.gz."; exit 2; }
+	@test -f "$(VLLM_SDIST)" || { echo "Set VLLM_SDIST to the file vllm-0.36.0.tar.gz."; exit 2; }
 	mkdir -p build/upstream
 	tar -xzf "$(VLLM_SDIST)" -C build/upstream --strip-components=1 --wildcards '*/tests/v1/attention'
 	cd build/upstream && for kernel in torch ascend xpu; do \
@@ -111,6 +127,16 @@ $(UV):
 
 $(INTEL)/.installed: tests/intel/install.sh | .venv/.installed
 	sh tests/intel/install.sh $(@D) $(UV) $(BIN)/python
+	touch $@
+
+.venv-0.35/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D) --editable . --group test vllm==0.35.0
+	touch $@
+
+.venv-0.32/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D) --editable . --group test vllm==0.32.0 vllm-omni==0.32.0rc1
 	touch $@
 
 .venv-0.30/.installed: pyproject.toml | $(UV)

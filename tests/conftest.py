@@ -7,6 +7,7 @@ process, so it gets a run of its own.
 
 import os
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.memory_bounds import Bounds
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.kernels import route
 
 os.environ.update(
@@ -36,6 +37,7 @@ hypothesis_settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=settings.KERNEL_NAMES, help="test this kernel alone")
+    parser.addoption("--trust-release", action="store_true", help="take the installed vLLM for a tested one")
 
 
 def pytest_configure(config):
@@ -71,6 +73,12 @@ def default_settings(monkeypatch):
     for variable in settings.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     route.warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trusted_release(request):
+    if request.config.getoption("--trust-release"):
+        releases.NEWEST_TESTED["vllm"] = metadata.version("vllm")
 
 
 @pytest.fixture(scope="session", autouse=True)

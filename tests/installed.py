@@ -24,7 +24,7 @@ def main(requirement):
                 subprocess.check_output([UV, "pip", "freeze", "--quiet", "--python", python]).splitlines()
             )
 
-        before, after = install("vllm==0.35.0"), install(requirement)
+        before, after = install("vllm==0.36.0"), install(requirement)
         assert [line.startswith(b"vllm-attn-plugin") for line in before ^ after] == [True]
 
         subprocess.check_call([python.with_name("vllm-attn"), "doctor", "--time-limit=600"], cwd=folder)

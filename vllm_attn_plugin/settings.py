@@ -59,6 +59,11 @@ def skips(name: str) -> bool:
     return not {name, ALL}.isdisjoint(skipped())
 
 
+def also_skip(name: str) -> None:
+    """In this process, and those that it starts."""
+    os.environ[SKIP_VARIABLE] = ",".join([*skipped(), name])
+
+
 def validate() -> None:
     """Raise `ValueError` if any variable holds a value that we don't know."""
     backend()

@@ -20,11 +20,22 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
     "TORCHDYNAMO_DISABLE": "1",  # tracing the sampler takes longer than the rest of a case
 }
+SLICE = [
+    *(
+        "Qwen3ForCausalLM",
+        "MistralForCausalLM",
+        "GptOssForCausalLM",
+        "Llama4ForCausalLM",
+        "HrmTextForCausalLM",
+    ),
+    *("MiMoV2FlashForCausalLM", "Gemma2ForCausalLM", "BloomForCausalLM", "ModernBertModel", "*:images"),
+]
 
 
 def parse():
     parser = argparse.ArgumentParser("python -m tests.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'Qwen3*' or '*:not_causal'")
+    parser.add_argument("--slice", action="store_true", help="only some architectures, one of each sort")
     parser.add_argument("--folder", type=Path, default=Path("build/sweep"), help="for results and logs")
     parser.add_argument("--again", nargs="*", metavar="STATUS", help="repeat finished cases, or some of them")
     parser.add_argument("--page", type=Path, help="write the docs page here")
@@ -51,7 +62,7 @@ def main():
     (logs := arguments.folder / "logs").mkdir(parents=True, exist_ok=True)
     done, finished = results.load(path := arguments.folder / "results.jsonl"), []
     repeated = () if arguments.again is None else arguments.again or results.STATUSES
-    for case in selected(arguments.patterns):
+    for case in selected(SLICE if arguments.slice else arguments.patterns):
         default = done.get(f"{case.architecture}:default")
         if case.needs_default and default and default.status == "not run":
             continue

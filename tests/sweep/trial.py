@@ -20,12 +20,14 @@ from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.reference import read_reference
 
+# The first is an outcome of its own. The sweep is what tests a new release.
+ALWAYS_SKIPPED = ("unchecked", "untested_release")
 OPTIONS = {"kv_cache_memory_bytes": 2**24, "max_num_seqs": 4, "block_size": 16, "enforce_eager": True}
 
 
 def run(case, skipped, folder, cleanup):
     """This changes the environment, so give it a process of its own. `cleanup` is an `ExitStack`."""
-    os.environ[settings.SKIP_VARIABLE] = ",".join([*skipped, "unchecked"])  # which is an outcome of its own
+    os.environ[settings.SKIP_VARIABLE] = ",".join([*skipped, *ALWAYS_SKIPPED])
     cleanup.enter_context(torch.no_grad())
     audit = cleanup.enter_context(mock.patch.object(startup, "audit_model", wraps=startup.audit_model))
     trial, stage = Trial(), "transformers"

@@ -12,6 +12,7 @@ from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.limits import Limits
 from vllm_attn_plugin.checks.trial import Caches, Trial
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.liveness import require_live
 from vllm_attn_plugin.kernels.route import Fault, Route, choose_route, warn_once
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
@@ -60,8 +61,8 @@ class SelfCheck:
                 while fault := next(self._new_faults(kernel, spec, shape, strict, limits, trial), None):
                     self.faults += (fault,)
             self._settled.add((*question, self.faults))
-            if limits.blocks and device.type != "cpu":
-                torch.get_device_module(device).empty_cache()  # the real cache needs the scratch one's room
+            if limits.blocks:
+                release_scratch(device)
         return choose_route(kernel, shape, spec.features, strict, self.faults)
 
     def _new_faults(
@@ -87,16 +88,24 @@ class SelfCheck:
             ):
                 try:
                     wrong = test()
-                except torch.OutOfMemoryError:  # which says nothing of the kernel
+                except torch.OutOfMemoryError as error:  # which says nothing of the kernel
+                    require_live(shape.device, error)
                     warn_once(f"The self-check on {shape} left out a case, for want of device memory.")
                     break
                 except Exception as error:  # a vendor's operator may raise anything
+                    require_live(shape.device, error)
                     wrong = f"under the rule '{case.topic}' it raised {type(error).__name__}: {error}"
                 if wrong:
                     yield Fault(suspect, shape, f"it failed its self-check on {shape}: {wrong}")
                     return
             else:
                 self.passed.add(question)
+
+
+def release_scratch(device: torch.device) -> None:
+    """The real cache needs the scratch one's room."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def small_cases(mask: MaskRule, block_size: int | None, packs_more_keys: bool = False) -> Iterator[LayerCase]:

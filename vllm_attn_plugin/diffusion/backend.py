@@ -6,6 +6,7 @@ Beside a stock backend we claim spans and nothing more, so that models pack and 
 from vllm_omni.diffusion.attention.backends.flash_attn import FlashAttentionBackend
 from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.diffusion import choice
 from vllm_attn_plugin.diffusion.impl import DiffusionImpl, UnquantisedImpl, has_paged_kv
 
@@ -38,6 +39,19 @@ class KernelBackend(UnpagedFlashBackend):
     @classmethod
     def supports_multi_doc_packed_varlen(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_cross_kv_mask(cls, attention_spec: object | None = None) -> bool:
+        return True
+
+    @classmethod
+    def supports_cross_head_geometry(cls, q_heads: int, kv_heads: int) -> bool:
+        return kv_heads > 0 and q_heads % kv_heads == 0
+
+    @classmethod
+    def supports_cross_pair_mask(cls, attention_spec: object | None = None) -> bool:
+        """Such a mask may need our fallback, which strict mode forbids."""
+        return not settings.strict()
 
 
 class MendedSDPABackend(SDPABackend):

@@ -1,7 +1,7 @@
 """One layer in vllm-omni. It extends the flash implementation, whose paged forward it keeps."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
@@ -16,6 +16,7 @@ from vllm_attn_plugin.diffusion import choice
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
 from vllm_attn_plugin.diffusion.call import Call
 from vllm_attn_plugin.diffusion.custom_op import traceable_attention
+from vllm_attn_plugin.diffusion.drift import Drift
 from vllm_attn_plugin.diffusion.engines import current_model
 from vllm_attn_plugin.diffusion.stock import LASER, MindIE, NpuSdpa, Stock, XpuFlash
 from vllm_attn_plugin.kernels.route import Cause, get_kernel, report_fallback, warn_once
@@ -25,6 +26,9 @@ UNQUANTISED = (None, "auto", "float")
 
 
 class DiffusionImpl(FlashAttentionImpl):
+    # Only MindIE-SD's operators are handed quantised calls.
+    _supported_kv_cache_dtypes: ClassVar = {"npu": FlashAttentionImpl._supported_kv_cache_dtypes["npu"]}
+
     def __init__(
         self,
         num_heads: int,
@@ -41,6 +45,7 @@ class DiffusionImpl(FlashAttentionImpl):
         if getattr(config, "diffusion_kv_mode", None) is DiffusionKVCacheMode.PAGED_SCHEDULER:
             _require_paged_kv()
         self.kernel, self._reason = get_kernel(str(chosen.kernel)), chosen.reason
+        self._drift = Drift()
         self.layer = current_model(self.kernel, settings.strict()).new_layer(scale)
 
         dtype = getattr(config, "dtype", torch.get_default_dtype())
@@ -95,10 +100,10 @@ class DiffusionImpl(FlashAttentionImpl):
                     "Set diffusion_kv_cache_dtype to auto."
                 )
             return self.forward_npu(query, key, value, attn_metadata)
-        if self.stock is None:
-            return self._on_kernel(call, self._reason)
-        if fault := self.stock.fault(call):
-            return self._on_kernel(call, fault)
+        if reason := self._reason if self.stock is None else self.stock.fault(call):
+            self._drift.refuse(call, attn_metadata)
+            return self._on_kernel(call, reason)
+        assert self.stock is not None
         if not torch.compiler.is_compiling():
             self.layer.model.enter(self.layer)
         if not self.stock.drops_mask(call):

@@ -64,8 +64,9 @@ class Rule(NamedTuple):
             raise ValueError("packed lengths (cu_seqlens) need a batch of one, and no full_attn_spans")
         if len(cumulative[0]) != len(cumulative[1]):
             raise ValueError("cu_seqlens_q and cu_seqlens_k must list the same number of documents")
-        # With query ranges, the lengths describe the whole query, of which this rank has a part.
-        whole_query = self.query_ranges is None
+        # With query ranges this rank has a part of the query, and the lengths may be of all of it.
+        is_local = self._has_local_lengths(*cumulative)
+        whole_query = self.query_ranges is None or is_local
         totals = {
             "cu_seqlens_q": self.query_len if whole_query else self.key_len,
             "cu_seqlens_k": self.key_len,
@@ -79,9 +80,18 @@ class Rule(NamedTuple):
         rows = np.arange(self.query_len) if whole_query else self._positions()
         document = np.searchsorted(query_starts, rows, side="right") - 1
         lo, hi = key_starts[document], key_starts[document + 1]
-        if self.causal:
+        if self.causal and is_local:
+            hi = np.clip(self._positions() + 1, lo, hi)
+        elif self.causal:
             hi = np.maximum(hi - (query_starts[document + 1] - 1 - rows), lo)
         return lo[None], hi[None]
+
+    def _has_local_lengths(self, *cumulative: tuple[int, ...]) -> bool:
+        """From 0.32, AllGather-KV cuts the query's lengths down to this rank's rows, and leaves the keys'."""
+        query_ends, key_ends = cumulative
+        if self.query_ranges is None or query_ends == key_ends:
+            return False
+        return list(query_ends) == np.searchsorted(np.sort(self._positions()), key_ends).tolist()
 
     def _last_positions(self) -> Ints:
         return np.arange(self.key_len - self.query_len, self.key_len)

@@ -1,4 +1,4 @@
-"""vllm-omni 0.30's backends for NPU and XPU, and the calls that they get wrong, fail on or run unfused.
+"""vllm-omni's backends for NPU and XPU, and the calls that they get wrong, fail on or run unfused.
 
 The verdict comes from shapes and dtypes alone, so it neither waits for the device nor breaks a graph.
 """

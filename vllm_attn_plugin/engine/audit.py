@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.built_layer import spec_of_arguments
-from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
+from vllm_attn_plugin.engine.compat import layers_opt_out_of_spans
 from vllm_attn_plugin.engine.model_rules import prompt_as_span
 from vllm_attn_plugin.engine.outcomes import OTHER_CODE, judge, log_findings, refusals_for, refused
 from vllm_attn_plugin.engine.record import BuiltLayer
 from vllm_attn_plugin.engine.reference import reading_of
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import choose, treat
-from vllm_attn_plugin.engine.validation import validate
+from vllm_attn_plugin.engine.spans import runs_prompt_as_span
+from vllm_attn_plugin.engine.validation import unproven_rules, validate
 from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.models import comparison
 from vllm_attn_plugin.models.disputes import dispute
@@ -35,6 +36,13 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
         asked = spec = _with_spans(config, unmended, reference)
         if not spec.mask.bidirectional_prompt:
             unmended = spec
+        # The reading sees only the spans that come from token types.
+        if (
+            spec.mask.spans
+            and not spec.mask.bidirectional_prompt
+            and not _both_have_spans(config.model_config)
+        ):
+            unknown += ("spans",)
         if reference.spec.mask.spans:  # even if the engine was told to keep none
             asked = replace(asked, mask=replace(asked.mask, spans=True))
         if reference.dispute:
@@ -57,6 +65,8 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Bu
             "Set --kv-cache-dtype to auto, or name no kernel."
         )
         problems.append(refusal("fp8_query", problem))
+    if not drafter:
+        problems += unproven_rules(config, spec, treatment)
     refuse(problems)
     if treatment.kernel and not drafter and choose(config).kernel is None:
         validate(config, Choice(treatment.kernel, treatment.reason))  # the configuration did not reveal it
@@ -69,6 +79,8 @@ def _differences(
     config: VllmConfig, built: LayerSpec, reference: ReferenceLayer, arguments: dict[str, Any]
 ) -> Iterator[comparison.Difference]:
     yield from comparison.differences(built, reference, config.model_config.max_model_len)
+    if _both_have_spans(config.model_config) and layers_opt_out_of_spans():
+        yield from comparison.span_differences(built, reference)
     if built.scores.alibi:
         yield from comparison.slope_differences(
             [float(slope) for slope in arguments["alibi_slopes"]], reference
@@ -105,10 +117,15 @@ def _ignores_is_causal(config: VllmConfig, built: LayerSpec) -> bool:
 
 
 def _with_spans(config: VllmConfig, built: LayerSpec, reference: ReferenceLayer) -> LayerSpec:
-    """vLLM decides on spans for the whole model, and hands them out to its layers only as it runs."""
+    """vLLM decides on spans for the whole model. Before 0.36 it hands them to layers only as it runs."""
     model, asked, mask = config.model_config, reference.spec.mask, built.mask
     if asked.bidirectional_prompt and runs_prompt_as_span(model):
         mask = prompt_as_span(model, replace(mask, bidirectional_prompt=True, clamp_spans=asked.clamp_spans))
-    elif mask.spans and any(each.spans for each in reading_of(model).masks):
-        mask = replace(mask, spans=asked.spans, longest_span=asked.longest_span)
+    elif _both_have_spans(model):
+        spans = mask.spans and (asked.spans or layers_opt_out_of_spans())
+        mask = replace(mask, spans=spans, longest_span=asked.longest_span)
     return replace(built, mask=mask)
+
+
+def _both_have_spans(model: ModelConfig) -> bool:
+    return model.is_mm_prefix_lm and any(each.spans for each in reading_of(model).masks)

@@ -11,10 +11,13 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm_attn_plugin.engine.compat import with_cross_bounds
 from vllm_attn_plugin.engine.impl import PluginImpl
 from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.engine.unknown_options import STEP_FIELDS, refuse_fields
 from vllm_attn_plugin.kernels.base import Kernel
 
 
 class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
+    known_fields = STEP_FIELDS
+
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
@@ -28,7 +31,8 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
         # Every runner makes its builders once the cache's layout is known, and before it serves.
         layers = _our_layers(vllm_config, layer_names)
         for layer in layers:
-            layer.impl.settle(layer, vllm_config, kv_cache_spec.block_size, device)
+            if not layer.impl.is_prepared:
+                layer.impl.settle(layer, vllm_config, kv_cache_spec.block_size, device)
         # This lets a drafter put all its steps in one graph. Only `build` refreshes the prompts' lengths.
         self.supports_draft_decode_metadata_update = self._prompt_lens is None and all(
             kernel.replays_any_lengths for kernel in _kernels(layers)
@@ -71,6 +75,7 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
+        refuse_fields(common_attn_metadata, self.known_fields)
         common, prompt_lens = with_cross_bounds(common_attn_metadata), None
         if self._prompt_lens is not None:
             prompt_lens = self._prompt_lens[: common.num_reqs]

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 
+from vllm_attn_plugin.engine.compat import has_prompt_blocks, layers_opt_out_of_spans
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
@@ -35,12 +36,18 @@ def spec_of_arguments(config: VllmConfig, layer: Any, arguments: dict[str, Any])
     )
     mask = replace(
         spec.mask,
+        spans=(spec.mask.spans and arguments.get("use_mm_prefix", True))
+        or _reads_prompt_blocks(config, spec),
         clamp_spans=arguments.get("mm_prefix_clamp_sliding_window", False),
         chunk=getattr(layer, "attention_chunk_size", None),
     )
     if any(base.__name__ == "PrefillPrefixLMAttention" for base in type(layer).__mro__):
         mask = replace(mask, direction=Direction.BY_STEP, bidirectional_prompt=True)
     return replace(spec, mask=mask, value_size=arguments.get("head_size_v") or head_size)
+
+
+def _reads_prompt_blocks(config: VllmConfig, spec: LayerSpec) -> bool:
+    return has_prompt_blocks(config) and spec.mask.direction is Direction.CAUSAL and spec.mask.window is None
 
 
 def mended_arguments(arguments: dict[str, Any], built: LayerSpec, spec: LayerSpec) -> dict[str, Any]:
@@ -51,6 +58,8 @@ def mended_arguments(arguments: dict[str, Any], built: LayerSpec, spec: LayerSpe
         if spec.mask.window is None and (cache := arguments.get("cache_config")):
             changes["cache_config"] = copy(cache)  # whose window is the layer's default
             changes["cache_config"].sliding_window = None
+    if spec.mask.spans != built.mask.spans and layers_opt_out_of_spans():
+        changes["use_mm_prefix"] = spec.mask.spans
     if spec.cached != built.cached:
         changes["attn_type"] = AttentionType.DECODER if spec.cached else AttentionType.ENCODER_ONLY
     if spec.num_kv_heads != built.num_kv_heads:
@@ -74,6 +83,8 @@ def built_spec(
         require_readable_cache(kv_cache_dtype)
     if config and (layer := record_of(config).building):
         return replace(spec, mask=layer.spec.mask, value_size=layer.spec.value_size)
+    if spec.mask.direction is Direction.CAUSAL:  # it belongs to no model, so only its steps can tell
+        return replace(spec, mask=replace(spec.mask, direction=Direction.BY_STEP))
     return spec
 
 

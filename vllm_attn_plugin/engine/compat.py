@@ -1,4 +1,4 @@
-"""The differences between vLLM 0.23 and 0.35, told apart by what the engine offers.
+"""The differences between vLLM 0.23 and 0.36, told apart by what the engine offers.
 
 Version strings decide nothing: builds from source carry meaningless ones. This module imports no vLLM
 at its top, so it can still describe an engine that lacks what the rest of the plugin imports.
@@ -37,8 +37,9 @@ def unsupported_engine(api: Iterable[str] | None = None, purpose: str = "run") -
         return None
     return (
         f"vllm-attn-plugin cannot {purpose} with this vLLM, which lacks {', '.join(missing)}. "
-        f"Installed: {_installed_versions()}. Tested: vllm 0.35.0; vllm 0.30.0, except on the CPU; and "
-        f"vllm 0.23.0 with vllm-ascend 0.23. Install one of those, or set {settings.BACKEND_VARIABLE}=off."
+        f"Installed: {_installed_versions()}. Tested: vllm 0.35.0 and 0.36.0; vllm 0.30.0, except on the "
+        "CPU; and vllm 0.23.0 with vllm-ascend 0.23. "
+        f"Install one of those, or set {settings.BACKEND_VARIABLE}=off."
     )
 
 
@@ -99,6 +100,21 @@ def share_spans_with_text_model(model_config: Any) -> None:
 def takes_prompt_spans(config: Any) -> bool:
     """Whether the runner can be given a whole prompt as a span. Of the V1 runners, only vllm-ascend's can."""
     return getattr(config, "use_v2_model_runner", True) or _is_ascend()
+
+
+def layers_opt_out_of_spans() -> bool:
+    """Whether a layer's `use_mm_prefix` is its own. Before 0.36 it says only that the model has spans."""
+    from vllm.model_executor.layers.attention import Attention
+
+    return "use_mm_prefix" in inspect.signature(Attention.__init__).parameters
+
+
+def has_prompt_blocks(config: Any) -> bool:
+    """Whether the full layers get blocks of a prompt as spans, as in the slot-decision models.
+
+    Their hook names a scheduler for that, and nothing else in the configuration tells.
+    """
+    return "prefix_lm_scheduler" in str(config.scheduler_config.scheduler_cls)
 
 
 def flags_encoder_layers_causal() -> bool:

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.built_layer import built_spec
+from vllm_attn_plugin.engine.compat import layers_opt_out_of_spans
 from vllm_attn_plugin.engine.limits import scratch_limits
 from vllm_attn_plugin.engine.policy import KVCache, current_policy
 from vllm_attn_plugin.engine.record import record_of
@@ -28,6 +29,7 @@ from vllm_attn_plugin.models.spec import ScoreOptions
 class PluginImpl(AttentionImpl[Step]):
     kernel: ClassVar[Kernel]
     self_checked = False
+    is_prepared = False  # its platform has settled it ahead of its builder
 
     def __init__(
         self,
@@ -68,9 +70,14 @@ class PluginImpl(AttentionImpl[Step]):
     def settle(self, layer: Any, config: VllmConfig, block_size: int, device: torch.device) -> None:
         """Complete the spec with what only the layer and its cache know, and run the self-check."""
         clamps = getattr(layer, "mm_prefix_clamp_sliding_window", self.spec.mask.clamp_spans)
+        spans = self.spec.mask.spans or getattr(layer, "doc_range_segments", False)
+        if layers_opt_out_of_spans():  # a model can change that after the layer is built
+            spans = spans and getattr(layer, "use_mm_prefix", True)
+        if self.alibi_slopes is not None:  # the first lies beside the weights, which a deep sleep discards
+            self.alibi_slopes = self.alibi_slopes.clone()
         self.spec = replace(
             self.spec,
-            mask=replace(self.spec.mask, clamp_spans=clamps),
+            mask=replace(self.spec.mask, spans=spans, clamp_spans=clamps),
             value_size=getattr(layer, "head_size_v", self.head_size),
             block_size=block_size if self.spec.cached else None,
         )

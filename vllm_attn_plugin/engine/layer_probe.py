@@ -13,12 +13,16 @@ from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.route_table import Verdict
 from vllm_attn_plugin.engine.limits import limits_of
 from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.probe_steps import NotProbedError, steps_of
 from vllm_attn_plugin.engine.probed_layer import ProbedLayer
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.refusals import refusal, refuse
+from vllm_attn_plugin.engine.untested import unproven
+from vllm_attn_plugin.kernels.liveness import require_live
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
+from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.rule import Visibility
 
 # Some backends multiply in fp8 too when the cache is.
@@ -65,6 +69,24 @@ def probe_corrected_layers(worker: Any) -> None:
     )
 
 
+def probe_on_untested_release(worker: Any) -> None:
+    """Each kind of layer that we serve or mend, and that `probe_corrected_layers` has not."""
+    config, record = worker.vllm_config, record_of(worker.vllm_config)
+    results, problems = dict[tuple, Probed](), list[Exception]()
+    for name, built in record.layers.items():
+        treatment, spec = built.treatment, built.spec
+        is_ours = treatment.kernel or treatment.corrections or built.mends
+        if not is_ours or built.drafter or name in record.self_check.probed or (spec, treatment) in results:
+            continue
+        result = results[spec, treatment] = _probe(worker, name, spec, to_limits=False)
+        is_plain = spec.features <= {Feature.CAUSAL, Feature.FP8} and spec.mask.chunk is None
+        if result.verdict is Verdict.FAILED or (result.verdict is Verdict.NOT_RUN and not is_plain):
+            problems += unproven(config, f"{name} ({result.text})", current_policy().packages)
+        elif result.verdict is Verdict.NOT_RUN:
+            logger.warning("vllm-attn-plugin: %s was not probed, because %s.", name, result.text)
+    refuse(problems)
+
+
 def _problems(result: Probed, corrections: tuple[str, ...]) -> Iterator[Exception]:
     subject = f"{result.layer}, on the stock backend as corrected by {' and '.join(corrections)},"
     if result.verdict is Verdict.FAILED:
@@ -95,6 +117,7 @@ def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed
     except NotProbedError as error:
         return Probed(name, Verdict.NOT_RUN, str(error))
     except Exception as error:  # a backend may raise anything, and the step was ours, not its runner's
+        require_live(worker.device, error)
         logger.debug("vllm-attn-plugin: probing %s failed.", name, exc_info=True)
         return Probed(name, Verdict.NOT_RUN, f"the probe's step raised {type(error).__name__}: {error}")
     return Probed(name, Verdict.PASSED)

@@ -19,8 +19,6 @@ from vllm_attn_plugin.models.disputes import dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.spec import Direction
 
-_PROMPT_SPANS = "_vllm_attn_plugin_prompt_spans"
-
 
 def audit_model(config: VllmConfig) -> None:
     model = config.model_config
@@ -36,16 +34,12 @@ def audit_model(config: VllmConfig) -> None:
     if has_bidirectional_prompt(model) and model.is_multimodal_model:
         findings.append(_turn_spans_on(model, "bidirectional_prompt", "a bidirectional prompt"))
         if findings[-1].outcome is Outcome.MENDED:
-            vars(model)[_PROMPT_SPANS] = True
+            spans.run_prompt_as_span(model)
             spans.keep_long_spans(model)
     if (is_encoder(model) or has_bidirectional_prompt(model)) and not settings.skips("whole_prompts"):
         _prefill_whole_prompts(config)
     record.model_findings = findings
     log_findings(findings)
-
-
-def runs_prompt_as_span(model: ModelConfig) -> bool:
-    return vars(model).get(_PROMPT_SPANS, False)
 
 
 def unchecked_problems(reason: str | None) -> Iterator[Exception]:
@@ -170,7 +164,7 @@ def _dual_chunk_problems(chunks: Any, max_length: int) -> Iterator[Exception]:
 
 
 def _prompt_problems(config: VllmConfig) -> Iterator[Exception]:
-    as_span = runs_prompt_as_span(config.model_config)
+    as_span = spans.runs_prompt_as_span(config.model_config)
     if as_span and not takes_prompt_spans(config):
         problem = NotImplementedError(
             "This model's prompt is bidirectional, which the V1 model runner cannot say. "

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.compat import kv_shape, layer_shapes
 from vllm_attn_plugin.engine.reference import has_dense_layers, reading_of
+from vllm_attn_plugin.engine.spans import runs_prompt_as_span
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 
 
@@ -33,7 +34,7 @@ def has_bidirectional_prompt(model: ModelConfig) -> bool:
 
 def prompt_as_span(model: ModelConfig, mask: MaskRule) -> MaskRule:
     """A bidirectional prompt runs as one span, if vLLM keeps spans for this model."""
-    if mask.bidirectional_prompt and model.is_mm_prefix_lm:
+    if mask.bidirectional_prompt and (model.is_mm_prefix_lm or runs_prompt_as_span(model)):
         return replace(mask, spans=True, longest_span=model.max_model_len)
     return replace(mask, direction=Direction.BY_STEP) if mask.bidirectional_prompt else mask
 

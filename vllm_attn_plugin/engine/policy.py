@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.record import BuiltLayer
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.route import Choice, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
@@ -31,6 +32,7 @@ class Policy:
     backends = "vllm_attn_plugin.engine.backend"
     # The names of the refusals in `problems`, and what goes wrong without each.
     refusals: ClassVar[dict[str, str]] = {}
+    packages: ClassVar[tuple[str, ...]] = ("vllm",)  # whose releases our rules depend on
     has_stock_backend = True
     takes_drafters = True  # whether a kernel that is named serves a drafter's layers too
 
@@ -59,6 +61,10 @@ class Policy:
 
     def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
         """Why this platform cannot serve the model as chosen, each with its cure."""
+        yield from ()
+
+    def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
+        """As `problems`, for what shows only once a layer has the backend of this name."""
         yield from ()
 
     def scratch_cache(self, config: VllmConfig, shape: LayerShape, blocks: int) -> KVCache:

@@ -22,6 +22,8 @@ REFUSALS = {
     "unlike_reference": "A difference from the reference that has no mend is served",
     "unchecked": "Strict mode serves a model that was not compared with its reference",
     "unfinished_reading": "A replica that could not read the reference serves without its mends",
+    "untested_release": "On an engine that was never tested, a rule that nothing has proved is served",
+    "unknown_option": "An option or metadata field that the plugin does not know is dropped",
     "image_scheduler": "A scheduler may cut an image in two, whose first tokens then miss its last",
 }
 

@@ -10,6 +10,7 @@ from vllm_attn_plugin.engine.compat import largest_inputs
 # On a model or its config, this only stops the runner from discarding spans longer than the window.
 # Whether a layer clamps them is that layer's own attribute.
 _KEEP_LONG_SPANS = "mm_prefix_clamp_sliding_window"
+_PROMPT_SPANS = "_vllm_attn_plugin_prompt_spans"
 # The cure for any fault that needs an image.
 TEXT_ONLY = "serve text alone with --language-model-only"
 
@@ -20,6 +21,14 @@ def keeps_long_spans(model_or_config: Any) -> bool:
 
 def keep_long_spans(model: ModelConfig) -> None:
     setattr(model.hf_text_config, _KEEP_LONG_SPANS, True)
+
+
+def runs_prompt_as_span(model: ModelConfig) -> bool:
+    return vars(model).get(_PROMPT_SPANS, False)
+
+
+def run_prompt_as_span(model: ModelConfig) -> None:
+    vars(model)[_PROMPT_SPANS] = True
 
 
 def has_spans(config: VllmConfig) -> bool:

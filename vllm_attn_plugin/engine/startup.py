@@ -6,10 +6,12 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention import selector
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.engine import compat, spans
+from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.model_audit import audit_model, fit_whole_prompts
 from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.selection import choose, is_configured, runs_our_spans, treat
 from vllm_attn_plugin.engine.validation import validate
@@ -20,6 +22,8 @@ def configure(model_hooks: Callable[[VllmConfig], None], config: VllmConfig) -> 
     if config.model_config is None or is_configured(config):
         model_hooks(config)
         return
+    if notice := releases.notice(*current_policy().packages):
+        logger.warning_once("vllm-attn-plugin: %s", notice)
     audit_model(config)
     choice = choose(config)
     validate(config, choice)

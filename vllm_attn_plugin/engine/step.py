@@ -57,7 +57,7 @@ class Step:
 
     lengths: Lengths
     block_table: torch.Tensor
-    # vLLM's cross attention writes this field, and Gemma 4 clears the next for its full layers.
+    # vLLM's cross attention writes this field, and before 0.36 Gemma 4 clears the next for its full layers.
     slot_mapping: torch.Tensor
     mm_prefix_range: Ints | None  # rows of (sequence, start, end)
     _lowerings: dict[tuple, Lowering] = field(default_factory=dict)
@@ -114,9 +114,13 @@ class Step:
     def _batch_for(self, mask: MaskRule, paged: bool) -> DeviceBatch:
         batch = self.batch
         changes: dict[str, Any] = {} if mask.window is None else {"window": mask.window}
-        if mask.direction is Direction.BIDIRECTIONAL:  # vLLM can leave the step's flag set for such a layer
-            changes |= {"causal": False, "prefix": None}
-        elif self.mm_prefix_range is not None:
+        # A step's metadata is shared, so it can hold what is meant for other layers.
+        if mask.direction in (Direction.CAUSAL, Direction.BIDIRECTIONAL):
+            causal = mask.direction is Direction.CAUSAL
+            changes |= {} if batch.causal is causal else {"causal": causal}
+        if batch.prefix is not None and not mask.keeps_prompt:
+            changes["prefix"] = None
+        if mask.spans and self.mm_prefix_range is not None:
             changes |= {"spans": self.mm_prefix_range, "clamp_spans": mask.clamp_spans}
         if not paged:  # its keys are its rows
             changes |= {"key_bounds": batch.query_lens, "bounds_are_exact": True, "most_keys": 0}

@@ -11,9 +11,14 @@ from vllm_attn_plugin.engine.built_layer import require_readable_cache
 from vllm_attn_plugin.engine.model_audit import model_problems
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.policy import current_policy, target_device
+from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import runs_our_spans, treat
+from vllm_attn_plugin.engine.treatment import Treatment
+from vllm_attn_plugin.engine.untested import per_step_rules, unproven
 from vllm_attn_plugin.kernels.route import Choice, FallbackError, choose_route, get_kernel
+from vllm_attn_plugin.models.findings import Outcome
+from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.patching.registry import installed
 from vllm_attn_plugin.visibility.features import Feature
 
@@ -28,6 +33,7 @@ def validate(config: VllmConfig, choice: Choice) -> None:
         _foreign_scheduler,
         _draft_metadata,
         model_problems,
+        _untested_release,
         _lost_patches,
         current_policy().problems,
     )
@@ -137,6 +143,19 @@ def _draft_metadata(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
             "kernel. Set VLLM_USE_V2_MODEL_RUNNER=1, or num_speculative_tokens to 1."
         )
         yield refusal("draft_metadata", problem)
+
+
+def _untested_release(config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    for kind in layer_kinds(config):
+        yield from unproven_rules(config, kind.spec, treat(config, kind.spec))
+
+
+def unproven_rules(config: VllmConfig, spec: LayerSpec, treatment: Treatment) -> Iterator[Exception]:
+    """On an untested engine. A rule that vLLM builds and runs by itself is not ours to refuse."""
+    is_mended = any(each.outcome is Outcome.MENDED for each in record_of(config).model_findings)
+    if treatment.kernel or treatment.corrections or is_mended:
+        for rule in per_step_rules(spec.mask):
+            yield from unproven(config, rule, current_policy().packages)
 
 
 def _lost_patches(config: VllmConfig, choice: Choice) -> Iterator[Exception]:

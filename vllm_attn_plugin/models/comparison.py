@@ -120,6 +120,13 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Dif
         yield Difference("alibi", words[0], words[1])
 
 
+def span_differences(built: LayerSpec, reference: ReferenceLayer) -> Iterator[Difference]:
+    """For an engine in which each layer says whether it takes the model's spans."""
+    if (asked := reference.spec.mask.spans) != built.mask.spans:
+        words = ["image spans" if each else "no image spans" for each in (asked, built.mask.spans)]
+        yield Difference("spans", words[0], words[1], {"spans": asked})
+
+
 def head_differences(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Difference]:
     """For a layer that gets its keys from the reference's own code. Other code may repeat or pad heads."""
     heads, rest = divmod(reference.spec.num_kv_heads, ranks)

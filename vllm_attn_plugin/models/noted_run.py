@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
@@ -181,7 +182,10 @@ class NotedRuns:
 
     def _run(self, tokens: int, weightless: Weightless, types: dict[str, torch.Tensor]) -> list[Noted]:
         model, found = self.model, _Trace(self.names, tokens)
-        inputs = {"input_ids": torch.ones(1, tokens, dtype=torch.long), **types}
+        # Left to itself, a model may make an attention mask that has no values.
+        inputs = {
+            name: torch.ones(1, tokens, dtype=torch.long) for name in ("input_ids", "attention_mask")
+        } | types
         if (config := model.config).is_encoder_decoder:
             model = model.get_decoder()
             shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
@@ -193,9 +197,8 @@ class NotedRuns:
                 stack.enter_context(FollowTerms(found.softmax))
                 stack.enter_context(register_module_forward_pre_hook(found.enter))
                 stack.enter_context(register_module_forward_hook(found.leave, always_call=True))
-                inputs["attention_mask"] = torch.ones(1, tokens, dtype=torch.long)  # ALiBi counts along it
-            if types and hasattr(model, "create_masks_for_generate"):
-                inputs["attention_mask"] = _masks_for_generate(model, types)
+            if types and hasattr(generator := _generating_class(model), "create_masks_for_generate"):
+                inputs["attention_mask"] = _masks_for_generate(generator, config, types)
             model.base_model(**inputs, use_cache=False)
         if any(mask._version for mask in found.masks):
             raise _ByHandError("it changes its masks by hand")
@@ -218,9 +221,15 @@ class NotedRuns:
             stack.callback(setattr, module, _EAGER, eager)
 
 
-def _masks_for_generate(model: Any, types: dict[str, torch.Tensor]) -> Any:
+def _generating_class(model: Any) -> Any:
+    """vLLM pools with the class that generates, less its head."""
+    is_headless = model.base_model is model and type(model).__module__.startswith("transformers.")
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model.config), None) if is_headless else model
+
+
+def _masks_for_generate(generator: Any, config: Any, types: dict[str, torch.Tensor]) -> Any:
     """A class that has its own for generation may make others in `forward`. We serve generation."""
     embeddings = torch.empty(1, TOKENS, 1, dtype=torch.bfloat16, device=META)
-    return model.create_masks_for_generate(
-        model.config, embeddings, None, None, None, is_first_iteration=True, **types
+    return generator.create_masks_for_generate(
+        config, embeddings, None, None, None, is_first_iteration=True, **types
     )

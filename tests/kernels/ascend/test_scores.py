@@ -48,5 +48,5 @@ def test_the_build_whose_scheduler_takes_only_a_flag(monkeypatch):
         return schedule(**arguments, softcap=2.0 * has_softcap, softmax_scale=scale)
 
     monkeypatch.setattr(flash, "get_scheduler_metadata", by_flag)
-    monkeypatch.setattr(softcap, "_tiling_holds_the_cap", softcap._tiling_holds_the_cap.__wrapped__)
+    monkeypatch.setattr(softcap, "tiling_takes", softcap.tiling_takes.__wrapped__)
     assert check(CAPPED, KERNEL, torch.float16, CPU) is None

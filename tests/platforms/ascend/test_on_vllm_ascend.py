@@ -19,7 +19,7 @@ SHARED = (
     "test_whisper.py",
 )
 WHOLE_MODELS = ["check_commands.py", "check_models.py", "check_speculation.py"]
-ON_EVERY_RELEASE = ["check_choice.py", "check_probe.py", "check_releases.py"]
+ON_EVERY_RELEASE = ["check_choice.py", "check_device.py", "check_probe.py", "check_releases.py"]
 
 
 def files_of(part):
@@ -37,6 +37,9 @@ def files_of(part):
 @pytest.mark.parametrize("part", ["whole models", "choice and our kernel"])
 def test_on_its_real_runner(part, tmp_path):
     from huggingface_hub.constants import HF_HOME
+
+    if not (version := metadata.version("vllm")).startswith(("0.23.", "0.35.")):
+        pytest.skip(f"no vllm-ascend here is for vLLM {version}; `make test-compat` runs this")
 
     options = [
         "-q",

@@ -6,14 +6,15 @@ have been made from the lengths that the call finds. Calls are logged in `torch_
 """
 
 import torch
-from torch_npu import behaviour, graphs
+from torch_npu import behaviour, graphs, npu
 from torch_npu.limits import HALF, lengths_of, require
 from torch_npu.operators import page_reader
 from torch_npu.registration import log
 
 __version__ = "0.4.2.post1+standin"
 
-_COMPRESSED_MASK = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+# The first masked call makes one on every visible card, and keeps them.
+masks = []
 # With a tiling, the workspace is about this many bytes for each head, row, 512 keys and element of a head.
 _SPLIT_BYTES, _MOST_WORKSPACE = 8, 2**30
 
@@ -62,6 +63,7 @@ def flash_attn_with_kvcache(
     require(q.dtype in HALF and q.dtype == k_cache.dtype == v_cache.dtype, "only float16 and bfloat16")
     require(head_size <= 256 and heads % kv_heads == 0 and softcap >= 0, "heads or soft cap out of range")
     require(cache_seqlens.dtype == cu_seqlens_q.dtype == page_table.dtype == torch.int32, "int32 only")
+    require(k_cache.numel() <= 2**32, "its offsets into the cache are unsigned, of 32 bits")
     if scheduler_metadata is None:
         require(not graphs.is_current_stream_capturing(), "reading the lengths cannot be captured")
     else:
@@ -97,7 +99,9 @@ def _forward(
         require(digest == _digest(query_starts, key_lens, count), "the tiling is of other lengths")
     ends = query_starts[1 : count + 1].tolist()
     reach = [behaviour.MAX if each < 0 else each for each in (left, right)]
-    masking = (0, None, 0, 0) if max(left, right) < 0 else (4, _COMPRESSED_MASK, *reach)
+    if (is_masked := max(left, right) >= 0) and not masks:
+        masks.extend(torch.ones(2048, 2048, dtype=torch.bool).triu(1) for _ in range(npu.device_count()))
+    masking = (4, masks[0], *reach) if is_masked else (0, None, 0, 0)
     adjust = (lambda scores, rows, keys: behaviour.capped(scores, softcap)) if softcap else None
     out = torch.full_like(query, torch.nan)
     for n, (end, rows) in enumerate(zip(ends, lengths_of(ends, ends[-1], "cu_seqlens_q"), strict=True)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.cli.doctor import plugins, probes
 from vllm_attn_plugin.cli.doctor.probes import Findings
 from vllm_attn_plugin.cli.output import Report, progress, table
@@ -67,6 +67,8 @@ def _problems(kernels: Findings, engine: Findings) -> Iterator[str]:
 
 def _warnings(versions: dict[str, str]) -> Iterator[str]:
     yield from misfits(versions)
+    if notice := releases.notice(*releases.NEWEST_TESTED):
+        yield notice
     if os.environ.get(settings.RETIRED_VARIABLE):
         yield settings.RETIRED_VARIABLE_ADVICE
 

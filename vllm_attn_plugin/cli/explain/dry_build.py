@@ -10,7 +10,7 @@ import torch
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 
-from vllm_attn_plugin import entry_points, settings
+from vllm_attn_plugin import entry_points, releases, settings
 from vllm_attn_plugin.cli.output import one_line
 from vllm_attn_plugin.engine.policy import assuming
 from vllm_attn_plugin.engine.record import EngineRecord, record_of
@@ -43,8 +43,11 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
+    # The configuration has been judged for the backend that would really serve.
+    if releases.untested("vllm"):
+        settings.also_skip(releases.REFUSAL)
     if settings.backend() == settings.OFF:
-        os.environ[settings.SKIP_VARIABLE] = settings.ALL
+        settings.also_skip(settings.ALL)
     os.environ |= {settings.BACKEND_VARIABLE: "torch", "GLOO_SOCKET_IFNAME": "lo"}
     config.parallel_config, config.kv_transfer_config = ParallelConfig(), None
     config.attention_config.backend, config.attention_config.backend_per_kind = None, {}

@@ -12,6 +12,7 @@ from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kern
 from vllm_attn_plugin.cli.output import Report, progress, table
 from vllm_attn_plugin.cli.verify import bug_report
 from vllm_attn_plugin.cli.verify.sweep import Outcome, smallest, sweep, topics
+from vllm_attn_plugin.kernels.liveness import DeviceLostError
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
 
@@ -25,14 +26,18 @@ def run(arguments: Namespace) -> Report:
     usual = torch.float16 if device.type == "cpu" else torch.bfloat16  # Triton's interpreter lacks bfloat16
     dtypes = list(FLOAT_DTYPES) if arguments.full else [usual]
     progress(f"Verifying {', '.join(names)}...")
-    result = sweep(kernels, dtypes, device, arguments.time_limit)
+    try:
+        result = sweep(kernels, dtypes, device, arguments.time_limit)
+        failure = _described(smallest(result.failures, device)) if result.failures else None
+    except DeviceLostError as error:
+        return bug_report.filed(Report({"error": str(error)}, str(error), ok=False), arguments.report)
 
     data: dict[str, Any] = {
         "device": device_name(device),
         "dtypes": list(map(dtype_name, dtypes)),
         "unavailable": {name: cause for name, cause in causes.items() if cause},
         "features": result.counts,
-        "smallest_failure": _described(smallest(result.failures, device)) if result.failures else None,
+        "smallest_failure": failure,
         "failures": list(map(_described, result.failures)),
     }
     rows = [(topic, *map(_cell, result.counts[topic].values())) for topic in topics()]
@@ -44,7 +49,7 @@ def run(arguments: Namespace) -> Report:
     )
     missed = [] if arguments.kernel else [name for name in _wanted(device) if causes[name]]
     parts += [f"The {name} kernel was not run, since it is unavailable: {causes[name]}." for name in missed]
-    if failure := data["smallest_failure"]:
+    if failure:
         parts.append(
             "The smallest failing case, on {kernel} in {dtype}:\n  {case}\n  {fault}".format(**failure)
         )

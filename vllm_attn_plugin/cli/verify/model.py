@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.cli.machine import engine_arguments, load_vllm, start_up_error
 from vllm_attn_plugin.cli.output import Report, UsageError, one_line, progress, table
 from vllm_attn_plugin.cli.verify import bug_report, comparison
@@ -28,6 +28,8 @@ def run(arguments: Namespace) -> Report:
             f"{settings.BACKEND_VARIABLE}=off hides the model's layers from the probe. "
             "Unset it, or pass --stock to test vLLM with nothing mended or replaced."
         )
+    if releases.untested(*releases.NEWEST_TESTED):  # this command is how to settle what is refused there
+        settings.also_skip(releases.REFUSAL)
     engine = engine_arguments(arguments.model, arguments.engine_flags)
     if arguments.stock and "PLUGIN_" in str(engine.attention_backend).upper():
         raise UsageError(f"--stock conflicts with --attention-backend {engine.attention_backend}.")

@@ -16,6 +16,7 @@ from vllm_attn_plugin.checks.layer_cases import LayerCase
 from vllm_attn_plugin.checks.trial import Trial
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.liveness import require_live
 
 PROGRESS_SECONDS = 5
 
@@ -91,9 +92,10 @@ def _fault(case: Case, kernel: Kernel, dtype: torch.dtype, device: torch.device)
         if case.sampled:
             return trial.wrong_write() or trial.wrong_result(kernel)
         return check(case, kernel, dtype, device) or trial.wrong_write()
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # a vendor's operator may raise anything
+        require_live(device, error)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         return f"it raised {one_line(error)}"
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import wrap
@@ -21,6 +21,8 @@ def _backend_path(
     stock_path = ask_stock() if choice.platform_name() in choice.VENDOR_PLATFORMS else None
     chosen = choice.choose(selected_backend, stock_path)
     logger.info_once("vllm-attn-plugin: diffusion attention runs on %s.", str(chosen))
+    if notice := releases.notice("vllm-omni"):
+        logger.warning_once("vllm-attn-plugin: %s", notice)
     if chosen.kernel is None:
         return stock_path or ask_stock()
     if chosen.keeps_stock and stock_path == choice.SDPA.get_path():

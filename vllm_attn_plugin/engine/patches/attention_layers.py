@@ -14,8 +14,11 @@ from vllm.v1.attention.backend import AttentionType
 from vllm_attn_plugin.engine.audit import audit_layer
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS, backend_name
 from vllm_attn_plugin.engine.built_layer import mended_arguments
+from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.record import BuiltLayer, record_of
+from vllm_attn_plugin.engine.refusals import refuse
 from vllm_attn_plugin.engine.treatment import Treatment
+from vllm_attn_plugin.engine.unknown_options import refuse_layer_options
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
@@ -48,6 +51,9 @@ def _construct(construct: Callable[..., None], layer: Any, *args: Any, **kwargs:
         selector._cached_get_attn_backend.cache_clear()
     if (kernel := _OUR_BACKENDS.get(layer.attn_backend.get_name())) != built.treatment.kernel:
         built = replace(built, treatment=Treatment(kernel, "the model chooses this layer's backend itself"))
+    if built.treatment.kernel:
+        refuse_layer_options(construct, arguments)
+    refuse(current_policy().layer_problems(config, built, layer.attn_backend.get_name()))
     if built.spec.mask.clamp_spans != built.unmended.mask.clamp_spans:
         layer.mm_prefix_clamp_sliding_window = built.spec.mask.clamp_spans
     record.layers[layer.layer_name] = built

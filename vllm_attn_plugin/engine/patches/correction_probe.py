@@ -4,7 +4,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
+from vllm_attn_plugin.engine.policy import current_policy
 from vllm_attn_plugin.engine.record import record_of
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
@@ -28,6 +29,10 @@ def _probe(worker: Any) -> None:
         from vllm_attn_plugin.engine.layer_probe import probe_corrected_layers
 
         probe_corrected_layers(worker)
+    if settings.self_check() and releases.untested(*current_policy().packages):
+        from vllm_attn_plugin.engine.layer_probe import probe_on_untested_release
+
+        probe_on_untested_release(worker)
 
 
 def _edit(module: ModuleType) -> None:
@@ -39,9 +44,10 @@ def _edit(module: ModuleType) -> None:
 
 PATCH = Patch(
     "correction_probe",
-    purpose="A stock layer that the plugin corrects in place is probed on the device before it serves",
+    purpose="A stock layer that the plugin corrects in place is probed on the device before it serves. On an "
+    "untested release, so is each kind of layer that it serves or mends",
     reason="A vendor's change could turn a correction into a fault, and nothing would say so",
-    scope="Every platform that has corrections",
+    scope="Every platform",
     exit="Once plugins get a hook after the cache is allocated",
     edits={"vllm.v1.worker.worker_base": _edit},
 )

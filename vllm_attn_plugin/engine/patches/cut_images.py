@@ -43,7 +43,10 @@ class _Guard:
         while self.failed:
             request = self.failed.pop()
             output = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR)
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
+            batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
+            batch.outputs.append(output)
+            if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # which lists every output
+                packed.cu_num_generated_tokens.append(len(packed.logprobs))
         return outputs
 
     def _fail(self, request: Any) -> None:

@@ -9,8 +9,8 @@ from vllm_attn_plugin.engine.model_rules import has_bidirectional_prompt
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, own_class, wrap
 
-# The scheduler's last say on how many of a request's tokens a step computes.
-_METHOD = "_reserve_prefill_lookahead"
+# The scheduler's last say on how many of a request's tokens a step computes, up to 0.35 and from 0.36.
+_OLDER_METHOD, _METHOD = "_reserve_prefill_lookahead", "_clip_prefill_chunk_end"
 
 
 def _as_first_computed(allow: Callable[..., int], request: Any, computed: int, offered: int) -> int:
@@ -23,7 +23,8 @@ def _guard_steps(init: Callable[..., None], scheduler: Any, *args: Any, **kwargs
     model = scheduler.vllm_config.model_config
     # A multimodal model's prompt is a span, which keeps its bounds in any step.
     if not model.is_multimodal_model and has_bidirectional_prompt(model):
-        setattr(scheduler, _METHOD, partial(_as_first_computed, member(scheduler, _METHOD)))
+        name = _OLDER_METHOD if hasattr(scheduler, _OLDER_METHOD) else _METHOD
+        setattr(scheduler, name, partial(_as_first_computed, member(scheduler, name)))
 
 
 def _edit(module: ModuleType) -> None:

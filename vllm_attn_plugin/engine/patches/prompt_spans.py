@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
+from vllm_attn_plugin.engine.spans import runs_prompt_as_span
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 

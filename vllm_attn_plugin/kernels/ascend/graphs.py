@@ -88,7 +88,7 @@ def lower_for_graph(
     band = Band(None if batch.window is None else batch.window - 1, 0)
     if layer.softcap:
         capped = CappedCall(
-            layer, band, rows, Pages(table), batch.query_starts, batch.key_lens, graph.tilings
+            layer, band, rows, Pages(table, layer), batch.query_starts, batch.key_lens, graph.tilings
         )
         return PieceCalls([(slice(None), capped)], has_blind_rows=False)
 
@@ -100,7 +100,7 @@ def lower_for_graph(
     else:
         as_arguments = InferenceCall.lengths_of if layer.alibi else LargeHeadCall.lengths_of
         lengths = Lengths(count, rows, True, as_arguments)
-        pages = Pages(table[:, None].expand(-1, rows, -1).flatten(0, 1).contiguous())
+        pages = Pages(table[:, None].expand(-1, rows, -1).flatten(0, 1).contiguous(), layer)
         if layer.alibi:
             from_end = torch.arange(-rows, 0, dtype=torch.float32, device=layer.device)
             positions = (batch.key_lens[:, None] + from_end).view(-1, 1)

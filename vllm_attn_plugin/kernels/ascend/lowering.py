@@ -47,8 +47,9 @@ class InPlaceIfDense(Lowering):
         return _over_packed_keys(*self.source)
 
     def run(self, operands: Operands) -> None:
-        is_readable = limits.has_dense_blocks if self.takes_strides else block_step
-        (self.in_place if is_readable(operands.key, operands.value) else self.copying).run(operands)
+        caches, layer = (operands.key, operands.value), self.source[2]
+        is_readable = limits.has_dense_blocks(*caches) if self.takes_strides else block_step(*caches, layer)
+        (self.in_place if is_readable else self.copying).run(operands)
 
 
 @dataclass(frozen=True, eq=False)

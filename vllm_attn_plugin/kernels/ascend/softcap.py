@@ -14,10 +14,11 @@ from vllm_attn_plugin.kernels.ascend.pages import Pages
 from vllm_attn_plugin.kernels.ascend.rows import MAX_DECODE_ROWS
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
-from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.kernels.transfer import to_device
-from vllm_attn_plugin.visibility.batch import starts_of
-from vllm_attn_plugin.visibility.pieces import CAUSAL, Band, Pieces
+from vllm_attn_plugin.visibility.batch import HostBatch, starts_of
+from vllm_attn_plugin.visibility.pieces import CAUSAL, Band, Pieces, to_pieces
+from vllm_attn_plugin.visibility.rule import Visibility
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Schedule:
     def tiling(self, query_starts: torch.Tensor, key_lens: torch.Tensor) -> torch.Tensor:
         """Worked out on the device. A call without one waits for the lengths, to do so on the host."""
         layer, options = self.layer, self.options
-        if not _tiling_holds_the_cap():
+        if not tiling_takes("softcap"):
             del options["softmax_scale"], options["softcap"]
             options["has_softcap"] = True
         return import_module(FLASH_MODULE).get_scheduler_metadata(
@@ -105,13 +106,21 @@ class CappedCall:
         )
 
 
-def load_scheduler(layer: LayerShape) -> None:
-    """The first tiling loads a program onto the device. After profiling, that can block the device."""
-    starts = torch.arange(2, dtype=torch.int32, device=layer.device)
-    Schedule(layer, CAUSAL, 1.0, 1.0, 1, layer.block_size or BLOCK_SIZE).tiling(starts, starts[1:]).cpu()
+def open_package(layer: LayerShape) -> None:
+    """Make the first tiling and the first masked call, and wait for both.
+
+    The first loads a program, which after profiling can block the device. The second puts a mask on every
+    visible card, and keeps it.
+    """
+    batch = HostBatch.of([Visibility(2, 2)])
+    table = torch.zeros(1, 1, dtype=torch.int32, device=layer.device)
+    query = torch.zeros(2, layer.num_heads, layer.head_size, dtype=layer.dtype, device=layer.device)
+    cache = query.new_zeros(1, BLOCK_SIZE, layer.num_kv_heads, layer.head_size)
+    call = CappedCall.of(to_pieces(batch)[0], layer, table)
+    call.attend(Operands(query, cache, cache, query, Scoring(1.0, softcap=1.0))).cpu()
 
 
 @cache
-def _tiling_holds_the_cap() -> bool:
-    """It does in 0.4.2. The build that vllm-ascend 0.35 is written for takes only a flag."""
-    return "softcap" in inspect.signature(import_module(FLASH_MODULE).get_scheduler_metadata).parameters
+def tiling_takes(argument: str) -> bool:
+    """0.4.2 takes `softcap`. The build that vllm-ascend 0.35 is written for takes only `has_softcap`."""
+    return argument in inspect.signature(import_module(FLASH_MODULE).get_scheduler_metadata).parameters

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_attn_plugin.kernels.liveness import require_live
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import warn_once
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
@@ -47,6 +48,7 @@ def _passes(function: Callable[..., Any], layer: LayerShape, windowed: bool) -> 
     try:
         fault = None if _agrees(layer, windowed) else "its result differs from that of two launches"
     except Exception as error:  # a vendor's operator may raise anything
+        require_live(layer.device, error)
         fault = f"it raised {type(error).__name__}: {error}"
     if fault:
         warn_once(f"Intel's dynamic_causal failed its check on {layer}: {fault}. Using two launches instead.")

@@ -1,7 +1,7 @@
 """What vllm-ascend's allocator, runner and connectors ask of a backend, beyond what vLLM's do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -19,13 +19,22 @@ from vllm_attn_plugin.engine.policy import KVCache
 from vllm_attn_plugin.engine.step import Step
 from vllm_attn_plugin.kernels.ascend.graphs import rewrite_tilings
 from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
-from vllm_attn_plugin.kernels.ascend.softcap import load_scheduler
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.platforms.ascend import full_graphs, step_fields
 from vllm_attn_plugin.platforms.ascend.step import AclGraph, NpuStep
 from vllm_attn_plugin.platforms.ascend.stock import ACCEPT_STOCK
 
 _STOCK_IMPL = "AscendAttentionBackendImpl"
+# What vllm-ascend 0.23 to 0.35 adds to vLLM's metadata. Each is read, or changes no dense layer's result.
+_STEP_FIELDS = frozenset(
+    """actual_seq_lengths_q attn_state context_parallel_metadata copy_sfa_draft_index copy_sfa_restore_tails
+    decode_token_per_req draft_index graph_pad_size group_key_cache_idx group_key_idx group_len
+    kvcomp_metadata num_computed_tokens_cpu num_input_tokens offload_dummy parallel_draft_num_reject_cpu
+    parallel_draft_num_reject_event parallel_draft_num_reject_num_reqs parallel_draft_seq_lens_cpu
+    pcp_cache_group_idx pcp_context positions_cpu prefill_context_parallel_metadata replay_start
+    req_ids_tensor req_topk_buffer_active req_topk_buffer_slots req_topk_buffer_stable_prefixes seq_lens_cpu
+    token_to_req""".split()  # noqa: SIM905
+)
 
 
 class NpuImpl(PluginImpl):
@@ -68,6 +77,8 @@ def _after(signal: Callable[[], None]) -> Iterator[None]:
 
 
 class NpuMetadataBuilder(PluginMetadataBuilder):
+    known_fields = PluginMetadataBuilder.known_fields | _STEP_FIELDS
+
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
@@ -165,12 +176,6 @@ class NpuBackend(PluginBackend):
 
 class AscendImpl(NpuImpl):
     kernel = get_kernel("ascend")
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.logits_soft_cap and self.route.kernel is self.kernel:
-            with suppress(Exception):  # the self-check meets the same error, reports it, and falls back
-                load_scheduler(self.route.shape)
 
 
 class AscendBackend(NpuBackend):

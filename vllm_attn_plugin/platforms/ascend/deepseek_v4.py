@@ -6,6 +6,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.refusals import refusal
+from vllm_attn_plugin.engine.untested import unproven
 from vllm_attn_plugin.platforms.ascend import release
 
 PATCH_NAME, MODEL_TYPE = "deepseek_v4_images", "deepseek_v4"
@@ -21,6 +22,7 @@ def has_images(model: ModelConfig | None) -> bool:
 def problems(config: VllmConfig) -> Iterator[Exception]:
     if not has_images(config.model_config) or settings.skips(PATCH_NAME):
         return
+    yield from unproven(config, "image spans", ("vllm", "vllm-ascend"))
     options, dtype = [], config.cache_config.cache_dtype
     # The FP8 adapter drops the spans, and may then let text see later tokens too.
     if dtype.startswith("turboquant") or (release.is_950() and dtype not in ("auto", "bfloat16")):

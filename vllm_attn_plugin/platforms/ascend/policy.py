@@ -8,8 +8,10 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine import selection, spans
+from vllm_attn_plugin.engine.compat import has_prompt_blocks
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.engine.policy import KVCache, Policy
+from vllm_attn_plugin.engine.record import BuiltLayer
 from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.engine.treatment import Treatment
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
@@ -27,6 +29,7 @@ class AscendPolicy(Policy):
         "ascend_stock_option": "A kernel of the plugin runs under an option that only vllm-ascend's honours",
         deepseek_v4.COMPRESSED_REFUSAL: "In DeepSeek V4's layers that compress by 4, an image runs causal",
     }
+    packages = ("vllm", "vllm-ascend")
     takes_drafters = False
 
     def install_patches(self) -> None:
@@ -66,6 +69,14 @@ class AscendPolicy(Policy):
                     "kernel, so that vllm-ascend keeps the layers that it can get right."
                 )
                 yield refusal("ascend_stock_option", problem)
+
+    def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
+        if has_prompt_blocks(config) and layer.spec.mask.spans:
+            problem = NotImplementedError(
+                "This model would be wrong, because vllm-ascend runs the blocks of its prompts as causal. "
+                "Serve it on another platform."
+            )
+            yield refusal("ascend_stock_fault", problem)
 
     def scratch_cache(self, config: VllmConfig, shape: LayerShape, blocks: int) -> KVCache:
         """Each page holds a block of keys, then that block's values."""

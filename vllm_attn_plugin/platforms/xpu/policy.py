@@ -7,8 +7,11 @@ from typing import ClassVar
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
 from vllm_attn_plugin.engine.policy import Policy
+from vllm_attn_plugin.engine.record import BuiltLayer
+from vllm_attn_plugin.engine.reference import is_sparse
 from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.engine.selection import selected_for
 from vllm_attn_plugin.engine.treatment import Treatment
@@ -70,6 +73,15 @@ class XpuPolicy(Policy):
             yield refusal("xpu_context_parallelism", NotImplementedError(problem))
         for kind in kinds:
             yield from _stock_problems(config, _as_stored(config, kind.spec))
+
+    def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
+        """A later vLLM may give a layer a backend that we do not know, without being asked to."""
+        if layer.treatment.kernel or layer.drafter or is_sparse(config.model_config):
+            return
+        if unknown := stock.unknown_backend(backend):
+            for fault in unknown.faults_on(_shape(layer.spec), layer.spec.features):
+                problem = f"vLLM's {backend} backend {fault} on XPU. Set {settings.BACKEND_VARIABLE}=xpu."
+                yield refusal("xpu_stock_backend", ValueError(problem))
 
 
 def _stock_problems(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
@@ -153,7 +165,8 @@ def _best_kernel(spec: LayerSpec, reason: str) -> tuple[str, str]:
 def _lost(config: VllmConfig, backend: stock.StockBackend, kernel: str) -> tuple[str, ...]:
     """What this deployment asks for, `backend` has, and `kernel` lacks. See `engine/builder.py` on graphs."""
     mode = config.compilation_config.cudagraph_mode
-    graphs = not config.model_config.enforce_eager and (mode is None or mode.has_full_cudagraphs())
+    is_set = isinstance(mode, CUDAGraphMode)  # otherwise vLLM's default applies, which has full graphs
+    graphs = not config.model_config.enforce_eager and (not is_set or mode.has_full_cudagraphs())
     replays_anything = graphs and backend is stock.TRITON
     has_spans = any(kind.spec.mask.spans for kind in layer_kinds(config))
     lost = {

@@ -10,6 +10,7 @@ import vllm
 from vllm import envs
 from vllm.config import VllmConfig
 
+from vllm_attn_plugin.engine.compat import layers_opt_out_of_spans
 from vllm_attn_plugin.engine.model_rules import layer_kinds
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu.inventory import MAX_HEAD_SIZE, Mask, has_decode, has_prefill
@@ -17,11 +18,8 @@ from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature, Features
 
 _SCORE_FAULTS = {Feature.SOFTCAP: "ignores soft cap", Feature.ALIBI: "ignores ALiBi"}
-_FLASH_FAULTS = {
-    Feature.DEVICE_FLAGS: "refuses causal and bidirectional sequences in one batch",
-    Feature.PREFIX: "ignores a prefix beside the window",
-    **_SCORE_FAULTS,
-}
+_NO_FLAGS = {Feature.DEVICE_FLAGS: "refuses causal and bidirectional sequences in one batch"}
+_NO_PREFIX = {Feature.PREFIX: "ignores a prefix beside the window"}
 _NO_SPANS = {Feature.SPANS: "ignores image spans"}
 _NO_WIDE_SPANS = {Feature.WIDE_SPANS: "drops image spans longer than the window"}
 _COMPOSITE_HEAD_SIZES = (256, 512)
@@ -51,6 +49,15 @@ class StockBackend:
         return not (has_decodes and all(has_prefill(layer, mask) for mask in masks))
 
 
+@cache
+def _source(*path: str) -> str:
+    """Importing these modules needs Intel's libraries, and `explain` runs on any host."""
+    return Path(vllm.__path__[0], *path).read_text(encoding="utf-8")
+
+
+# From 0.36, vLLM hands each sequence's causal flag to Intel's kernel.
+_PASSES_FLAGS = "dynamic_causal=dynamic_causal" in _source("_xpu_ops.py")
+_FLASH_FAULTS = ({} if _PASSES_FLAGS else _NO_FLAGS) | _NO_PREFIX | _SCORE_FAULTS
 FLASH = StockBackend("flash", _FLASH_FAULTS | _NO_SPANS, uses_flash=True)
 TRITON = StockBackend("Triton", _NO_WIDE_SPANS, uses_triton=True)
 # Triton for a step with images, and flash for any other.
@@ -65,6 +72,28 @@ TURBOQUANT = StockBackend(
         **_NO_SPANS,
     },
 )
+XPU_ATTN = StockBackend(
+    "XPU_ATTN",
+    _NO_FLAGS
+    | _NO_PREFIX
+    | _NO_SPANS
+    | {Feature.SOFTCAP: "refuses soft cap", Feature.ALIBI: "refuses ALiBi"},
+    uses_flash=True,
+)
+# By vLLM's names. The second group never runs Intel's fused kernel.
+FLASH_NAMES = ("FLASH_ATTN", "TRITON_FLASH_ATTN", "XPU_ATTN")
+TRITON_NAMES = ("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TURBOQUANT")
+_NEVER_ASSUMED = (
+    *(Feature.WINDOW, Feature.SPANS, Feature.PREFIX, Feature.DEVICE_FLAGS),
+    *(Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI),
+)
+
+
+def unknown_backend(name: str) -> StockBackend | None:
+    """None for one that we know."""
+    if name in (*FLASH_NAMES, *TRITON_NAMES):
+        return None
+    return StockBackend(name, {each: f"is not known to honour {each.value}" for each in _NEVER_ASSUMED})
 
 
 def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> StockBackend:
@@ -72,15 +101,22 @@ def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> 
     model, is_float32 = config.model_config, spec.dtype == torch.float32
     if cache_format(config, spec).startswith("turboquant_"):
         return TURBOQUANT
-    if selected == "FLASH_ATTN" and (model.is_mm_prefix_lm or not is_float32):
+    if selected == "XPU_ATTN":
+        return XPU_ATTN
+    if selected and (unknown := unknown_backend(selected)):
+        return unknown
+    has_spans = model.is_mm_prefix_lm and (spec.mask.spans or not layers_opt_out_of_spans())
+    if selected == "FLASH_ATTN" and (has_spans or not is_float32):
         return FLASH
     # A model whose values are narrower than its keys names a Triton backend itself.
     if selected == "TRITON_ATTN" or is_float32 or spec.value_size != spec.head_size:
         return TRITON
     if hook_forces_triton(config) or is_batch_invariant():
         return TRITON
-    if model.is_mm_prefix_lm:
-        composite = "TRITON_FLASH_ATTN" in _platform_source() and spec.head_size in _COMPOSITE_HEAD_SIZES
+    if has_spans:
+        composite = (
+            "TRITON_FLASH_ATTN" in _source("platforms", "xpu.py") and spec.head_size in _COMPOSITE_HEAD_SIZES
+        )
         return COMPOSITE if composite else TRITON
     return FLASH
 
@@ -112,9 +148,3 @@ def hook_forces_triton(config: VllmConfig) -> bool:
 def has_xpu_path(model_folder: str) -> bool:
     """For a model that vLLM implements once for each kind of hardware."""
     return Path(vllm.__path__[0], "models", model_folder, "xpu").is_dir()
-
-
-@cache
-def _platform_source() -> str:
-    """Importing it needs Intel's libraries, and `explain` runs on any host."""
-    return Path(vllm.__path__[0], "platforms", "xpu.py").read_text(encoding="utf-8")

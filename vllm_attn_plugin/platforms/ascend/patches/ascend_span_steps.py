@@ -34,8 +34,8 @@ def _make_builder(
     for name in layer_names:
         if name in built and stock.SPAN_STEPS in built[name].treatment.corrections:
             step_fields.require(vllm_config.model_config)
-            impl = layers[name].impl
-            setattr(impl, SPAN_ROUTE, SpanRoute.checked(vllm_config, built[name].spec, impl, device))
+            if not hasattr(impl := layers[name].impl, SPAN_ROUTE):  # a builder for memory profiling
+                setattr(impl, SPAN_ROUTE, SpanRoute.checked(vllm_config, built[name].spec, impl, device))
             setattr(builder, _HAS_SPANS, True)
 
 

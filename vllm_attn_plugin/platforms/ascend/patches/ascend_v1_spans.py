@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vllm_attn_plugin.engine.model_audit import runs_prompt_as_span
 from vllm_attn_plugin.engine.reference import has_dense_layers
+from vllm_attn_plugin.engine.spans import runs_prompt_as_span
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend import release, step_fields

@@ -22,7 +22,11 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
         key, value = impl.split_cache(kv_cache)
         if cause := route.asked.tensor_refusal(key, value, impl.sinks, impl.spec.dtype):
             impl.route = around(route, cause)
-    elif _is_stock_flash(layer) and (cause := padding_refusal(kv_cache.transpose(1, 2))):
+    elif (
+        _is_stock_flash(layer)
+        and kv_cache.dim() == 4
+        and (cause := padding_refusal(kv_cache.transpose(1, 2)))
+    ):
         problem = (
             f"vLLM's flash backend would read the wrong keys: {cause}. vLLM pads pages so beside layers, or "
             f"a drafter, of another width. Set {settings.BACKEND_VARIABLE}=triton."
@@ -32,8 +36,13 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
 
 
 def _is_stock_flash(layer: Any) -> bool:
-    backend = getattr(layer, "attn_backend", None)
-    return backend is not None and backend.get_name() in ("FLASH_ATTN", "TRITON_FLASH_ATTN")
+    """A dense backend that we do not know may run Intel's kernel too."""
+    from vllm.model_executor.layers.attention import Attention
+
+    from vllm_attn_plugin.platforms.xpu.stock import TRITON_NAMES
+
+    is_stock = isinstance(layer, Attention) and not hasattr(layer.impl, "route")
+    return is_stock and layer.attn_backend.get_name() not in TRITON_NAMES
 
 
 def _edit(module: ModuleType) -> None:
