@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.cli.packages import misfits
 
 PATIENT = ("doctor", "--json", "--time-limit", 300)
@@ -88,3 +88,17 @@ def test_packages_out_of_step():
     omni, torch = misfits({"vllm": "0.35.0", "vllm-omni": "0.30.0", "torch": "2.13.0+cpu"})
     assert omni == "vllm-omni 0.30.0 is made for vllm 0.30, but vllm is 0.35.0."
     assert "is made for torch 2.14" in torch
+
+
+def test_a_newer_release_is_named_once(cli, monkeypatch):
+    monkeypatch.setitem(releases.NEWEST_TESTED, "vllm", "0.2.0")
+    (warning,) = [
+        each for each in cli("doctor", "--json", "--time-limit", 1).data["warnings"] if "newer" in each
+    ]
+    assert "is newer than 0.2.0, the newest that was tested" in warning
+
+
+def test_an_unknown_name_to_skip_comes_with_all_the_known_ones(cli, monkeypatch):
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "windw")
+    (problem,) = cli("doctor", "--json", "--time-limit", 300).data["problems"]
+    assert "names windw" in problem and problem.endswith("xpu_stock_backend.")

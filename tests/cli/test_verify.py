@@ -135,3 +135,13 @@ def test_an_option_that_vllm_rejects_is_named(verify_model, tmp_path):
     outcome = verify_model(tmp_path, "--block-size", 0)
     assert outcome.code == 1
     assert outcome.data["error"].startswith("--block-size 0: ")
+
+
+@pytest.mark.only_on("ascend")
+def test_a_dead_device_ends_the_run_with_the_error_that_killed_it(cli, tmp_path, monkeypatch):
+    from torch_npu.device import FailingQueue
+
+    with FailingQueue(monkeypatch):
+        outcome = cli("verify", "--kernel", "ascend", "--json", "--report", tmp_path / "report.json")
+    assert outcome.code == 1
+    assert "runs no more operators after this error" in outcome.data["error"]

@@ -120,7 +120,7 @@ class RealLayer:
     It is built as given, unless `index` says which of the model's layers it is to be compared with.
     """
 
-    def __init__(self, config, layer_class=None, index=None, **options):
+    def __init__(self, config, layer_class=None, index=None, scale=0.125, **options):
         from vllm.model_executor.layers.attention import Attention
         from vllm.v1.kv_cache_interface import AttentionSpec
         from vllm.v1.worker.utils import AttentionGroup
@@ -129,7 +129,7 @@ class RealLayer:
         number = len(config.compilation_config.static_forward_context) if index is None else index
         self.name = f"layers.{number}.attn"
         with building(config), as_given() if index is None else nullcontext():
-            self.layer = (layer_class or Attention)(HEADS, HEAD_SIZE, 0.125, prefix=self.name, **options)
+            self.layer = (layer_class or Attention)(HEADS, HEAD_SIZE, scale, prefix=self.name, **options)
             spec = AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS, head_size=HEAD_SIZE, dtype=dtype)
             self.group = AttentionGroup(self.layer.attn_backend, [self.name], spec, 0)
             self.group.create_metadata_builders(config, torch.device("cpu"))

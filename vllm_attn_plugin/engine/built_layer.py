@@ -83,8 +83,6 @@ def built_spec(
         require_readable_cache(kv_cache_dtype)
     if config and (layer := record_of(config).building):
         return replace(spec, mask=layer.spec.mask, value_size=layer.spec.value_size)
-    if spec.mask.direction is Direction.CAUSAL:  # it belongs to no model, so only its steps can tell
-        return replace(spec, mask=replace(spec.mask, direction=Direction.BY_STEP))
     return spec
 
 

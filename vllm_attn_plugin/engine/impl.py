@@ -23,7 +23,7 @@ from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import choose_route
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring, dtype_name
-from vllm_attn_plugin.models.spec import ScoreOptions
+from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
 
 
 class PluginImpl(AttentionImpl[Step]):
@@ -61,6 +61,9 @@ class PluginImpl(AttentionImpl[Step]):
         scores = ScoreOptions(self.scale, self.logits_soft_cap, sinks is not None, alibi_slopes is not None)
         heads = (num_heads, self.num_kv_heads, head_size)
         self.spec = built_spec(config, attn_type, sliding_window, scores, heads, kv_cache_dtype)
+        building = config and record_of(config).building
+        self._is_compared = bool(building and building.compared)
+        self._mask = self._mask_for_steps()
         self._writes_cache = self.spec.cached and kv_sharing_target_layer_name is None
         self._refuse_unknown(other_options)
         # Routing the most that any step can ask brings a fallback's warning, or its error, before serving.
@@ -81,6 +84,7 @@ class PluginImpl(AttentionImpl[Step]):
             value_size=getattr(layer, "head_size_v", self.head_size),
             block_size=block_size if self.spec.cached else None,
         )
+        self._mask = self._mask_for_steps()
         shape = self.spec.shape(self.kernel, device)
 
         def caches(blocks: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,6 +96,12 @@ class PluginImpl(AttentionImpl[Step]):
             self.kernel, self.spec, device, self.route.strict, caches, limits, self.scoring(layer)
         )
         self.self_checked = settings.self_check()
+
+    def _mask_for_steps(self) -> MaskRule:
+        """Without the reference's word that a layer is causal, each step's flag is all that there is."""
+        mask = self.spec.mask
+        follows_flag = mask.direction is Direction.CAUSAL and not self._is_compared
+        return replace(mask, direction=Direction.BY_STEP) if follows_flag else mask
 
     def _refuse_unknown(self, other_options: dict[str, Any]) -> None:
         window, dtype = self.spec.mask.window, self.spec.dtype
@@ -163,7 +173,7 @@ class PluginImpl(AttentionImpl[Step]):
             key, value = self.split_cache(kv_cache)
         scoring, rows = self.scoring(layer), attn_metadata.batch.num_rows
         shape = LayerShape.of(query, key, value, scoring)
-        lowering = attn_metadata.lowering(self.spec.mask, shape, self.route, _steps_of_this_pass())
+        lowering = attn_metadata.lowering(self._mask, shape, self.route, _steps_of_this_pass())
         result = output
         if attn_metadata.batch.query_lens_vary:  # only the device knows where the padding starts
             output.zero_()

@@ -38,7 +38,7 @@ def refuse_layer_options(construct: Callable[..., None], arguments: dict[str, An
 def refuse_fields(metadata: Any, known: frozenset[str]) -> None:
     """For a step's metadata, which is a dataclass."""
     if defaults := other_fields(metadata.__class__, known):
-        refuse(_problems("metadata field", vars(metadata), defaults))
+        refuse(_problems("metadata field", {name: getattr(metadata, name) for name in defaults}, defaults))
 
 
 @cache

@@ -61,6 +61,15 @@ def documents(omni):
         holds(omni, mask, extra={"cu_seqlens_q": ends})
 
 
+def cross_call(omni, mask=None, heads=(2, 1)):
+    """As many queries as keys, so that a key mask could be taken for a query mask too."""
+    inputs = random_inputs(1, LENGTH, LENGTH, heads=heads[0], kv_heads=heads[1])
+    result = omni.attend(inputs, role="cross", fused=False, **{} if mask is None else {"attn_mask": mask})
+    other = span_mask([[]], LENGTH, LENGTH) if mask is None else None
+    prove(result, expected(*inputs, mask), expected(*inputs, other))
+    assert omni.kernels_of(omni.layers[-1]) or omni.layers[-1].attention.stock
+
+
 def paged_kv(omni, native):
     """Later rows see keys that only the cache holds. `native` stands for vLLM's flash backend."""
     from vllm_omni.diffusion.diffusion_kv.paged_attention_adapter import DiffusionPagedAttentionContext
@@ -109,10 +118,16 @@ def backend_proofs(omni, native=None):
         "supports_head_size": head_size,
         "get_supported_head_sizes": partial(head_size, 24),  # any
         "supported_platforms": partial(spans, omni),  # any, and so this one
+        "supports_cross_kv_mask": partial(cross_call, omni, torch.arange(LENGTH)[None] % 3 > 0),
+        "supports_cross_pair_mask": partial(
+            cross_call, omni, torch.ones(1, 1, LENGTH, LENGTH).tril(2).bool()
+        ),
+        "supports_cross_head_geometry": lambda *heads: cross_call(omni, heads=heads),
     }
 
 
 ARGUMENTS = {"supports_attention_mask": [(None,)], "supports_head_size": HEAD_SIZES}
+ARGUMENTS["supports_cross_head_geometry"] = [(2, 2), (4, 2), (3, 2)]
 
 
 @pytest.mark.parametrize(
@@ -133,10 +148,14 @@ def test_every_claim_is_proved(omni, engine_kernel, configure, monkeypatch, plat
     # Beside a stock backend, models must pack as they do for it.
     packing = {"supports_prefix_kv_slicing", "supports_multi_doc_packed_varlen"}
     unclaimed = {"npu": packing, "xpu": packing | {"supports_packed_mask_free"}}
-    assert claimed == proofs.keys() - unclaimed.get(platform, {"supports_paged_kv"})
+    cross = {name for name in proofs if "cross" in name}  # beside a stock backend, those claims are its own
+    expected_claims = proofs.keys() - unclaimed.get(platform, {"supports_paged_kv"})
+    assert claimed - cross == expected_claims - cross
+    assert paged or cross <= claimed
 
     platform = current_omni_platform.device_name
     precisions = {"supports_kv_cache_dtype": [(each, platform) for each in ("fp8", "mxfp8", "mxfp4", "int8")]}
+    assert not layer.attention.supports_kv_cache_dtype("fp8", "cuda")
     proofs = {"supports_kv_cache_dtype": partial(quantisation, omni)}
     assert bool(walk(layer.attention, AttentionImpl, proofs, precisions)) == (platform == "npu")
 

@@ -14,7 +14,7 @@ from tests.diffusion.oracle import (
     random_inputs,
     span_mask,
 )
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 
 EDGES = [63, 64, 65, 127, 128, 129]
@@ -176,3 +176,28 @@ def test_the_stock_xpu_forward_claims_spans_and_ignores_them(stock_xpu):
 def test_the_stock_xpu_forward_fails_on_a_4d_mask(stock_xpu):
     with pytest.raises(AssertionError, match="must be 2D"):
         stock_xpu.attend(position_inputs(1, 8, 8), attn_mask=span_mask([[(3, 6)]], 8, 8))
+
+
+def test_on_a_newer_release_only_plain_calls_and_masks_are_served(omni, monkeypatch, caplog):
+    monkeypatch.setitem(releases.NEWEST_TESTED, "vllm-omni", "0.2.0")
+    omni.start("torch")
+    inputs = random_inputs(1, 6, 6)
+    assert_matches(omni.attend(inputs), expected(*inputs))
+    omni.attend(inputs, attn_mask=torch.arange(6)[None] < 4)
+    assert caplog.text.count("is newer than 0.2.0") == 1
+    with pytest.raises(NotImplementedError, match=r"this model's spans on it.*SKIP=untested_release"):
+        omni.attend(inputs, full_attn_spans=[[(1, 3)]])
+    with pytest.raises(NotImplementedError, match=r"field band, .*SKIP=unknown_option"):
+        omni.attend(inputs, extra={"band": 2})
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "untested_release")
+    omni.attend(inputs, full_attn_spans=[[(1, 3)]])
+
+
+def test_a_field_that_we_have_never_seen_is_refused_if_set(omni, monkeypatch):
+    from vllm_attn_plugin.diffusion import drift
+
+    monkeypatch.setattr(drift, "_FIELDS", drift._FIELDS - {"video_layout"})
+    omni.start("torch")
+    omni.attend(random_inputs(1, 6, 6), video_layout=None)
+    with pytest.raises(NotImplementedError, match="field video_layout, "):
+        omni.attend(random_inputs(1, 6, 6), video_layout=(1, 2, 3))

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 PAGE = Path(__file__).parents[3] / "docs" / "diffusion-models.md"
@@ -15,4 +16,7 @@ def test_each_model_that_imports_the_attention_layer_has_a_row(omni):
         for path in models.rglob("*.py")
         if "diffusion.attention.layer import" in path.read_text()
     }
-    assert set(re.findall(r"^\| `(\w+)`", PAGE.read_text(), re.MULTILINE)) == callers
+    page = PAGE.read_text()
+    if metadata.version("vllm-omni").startswith("0.30."):
+        page = page.partition("## From 0.32")[0]
+    assert set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE)) == callers

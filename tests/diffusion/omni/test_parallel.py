@@ -81,6 +81,26 @@ def test_shards_joint_tensors_spans_and_masks_give_the_unsharded_result(served, 
     in_two_ranks(work, **{degree: 2})
 
 
+@pytest.mark.parametrize("ends", [[0, 10, 24], [0, 12, 24], [0, 5, 9, 21], [0, 4, 12]], ids=str)
+def test_packed_documents_under_allgather(served, in_two_ranks, ends):
+    inputs, lengths = (
+        random_inputs(1, IMAGE, IMAGE, heads=4, kv_heads=2),
+        torch.tensor(ends, dtype=torch.int32),
+    )
+    mask = torch.block_diag(
+        *(torch.ones(each, each) for each in [*lengths.diff().tolist(), IMAGE - ends[-1]])
+    )
+    extra = {"cu_seqlens_q": lengths, "cu_seqlens_k": lengths, "max_seqlen_q": IMAGE, "max_seqlen_k": IMAGE}
+
+    def work(layer, rank):
+        rows = torch.arange(IMAGE).chunk(2)[rank]
+        result = layer(*(tensor[:, rows] for tensor in inputs), metadata(extra=dict(extra)))
+        real = rows < ends[-1]
+        assert_matches(result[:, real], expected(*inputs, mask.bool())[:, rows[real]])
+
+    in_two_ranks(work, allgather_degree=2)
+
+
 def test_ring_attention_is_refused_spans_and_masks(in_two_ranks):
     inputs, keep = random_inputs(1, 4, 4, heads=4, kv_heads=2), torch.tensor([[True, False]])
 

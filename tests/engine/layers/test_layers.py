@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from tests.support.layers import RealLayer, common_metadata, keys
+from tests.support.layers import RealLayer, building, common_metadata, keys
 from vllm_attn_plugin import settings
 
 BIDIRECTIONAL_POOLING = {"runner": "pooling", "convert": "embed", "hf_overrides": {"is_causal": False}}
@@ -44,24 +44,46 @@ def test_causal_pooling_reads_a_cached_prefix(kernel, configure, strict):
 
 
 def test_gemma4_clamps_spans_on_sliding_layers_and_has_none_on_full_ones(kernel, configure, strict):
-    from vllm.forward_context import set_forward_context
-    from vllm.model_executor.models.gemma4_mm import Gemma4ForConditionalGeneration as Model
-
     config = configure(checkpoints.GEMMA4, kernel)
     sliding = RealLayer(config, per_layer_sliding_window=4, mm_prefix_clamp_sliding_window=True)
-    full = RealLayer(config)
     common = common_metadata([12], [12], mm_req_doc_ranges={0: [(2, 9)]})
-    steps = {
-        f"model.{each.name}": each.group.get_metadata_builder().build(0, common) for each in (sliding, full)
-    }
-    model = Model.__new__(Model)
-    model._full_attn_layer_idxs = {1}
-    with set_forward_context(steps, config):
-        model._clear_mm_prefix_for_full_attn_layers()
-
-    seen = sliding.seen(common, steps[f"model.{sliding.name}"])
+    seen = sliding.seen(common)
     assert [seen[2], seen[9], seen[10]] == [keys(0, 9), keys(6, 9), keys(7, 10)]
-    assert full.seen(common, steps[f"model.{full.name}"]) == [keys(0, row) for row in range(12)]
+
+    # The reference says so, whatever the step holds and however vLLM builds the layer.
+    narrow = {"text_config": checkpoints.GEMMA4["text_config"] | {"global_head_dim": 64}}
+    full = RealLayer(configure(checkpoints.GEMMA4 | narrow, kernel), index=3, scale=1.0)
+    assert full.seen(common) == [keys(0, row) for row in range(12)]
+
+
+def test_a_layers_own_flag_decides_on_its_spans(configure):
+    from vllm_attn_plugin.engine.compat import layers_opt_out_of_spans
+
+    if not layers_opt_out_of_spans():
+        pytest.skip("this engine's layers have no flag of their own")
+    layer = RealLayer(configure(checkpoints.GEMMA4), use_mm_prefix=False)
+    common = common_metadata([12], [12], mm_req_doc_ranges={0: [(2, 9)]})
+    assert layer.seen(common)[2] == keys(0, 2)
+    # As Gemma 4's slot-decision model does, once its layers are built.
+    layer.layer.use_mm_prefix = layer.layer.doc_range_segments = True
+    with building(layer.config):
+        layer.group.create_metadata_builders(layer.config, torch.device("cpu"))
+    assert layer.seen(common)[2] == keys(0, 9)
+
+
+def test_a_slot_decision_models_full_layers_get_its_prompts_blocks(configure):
+    config = configure(checkpoints.QWEN2)
+    config.scheduler_config.scheduler_cls = "vllm.v1.core.sched.prefix_lm_scheduler.PrefixLMScheduler"
+    common = common_metadata([8], [8], mm_req_doc_ranges={0: [(0, 4), (5, 7)]})
+    assert RealLayer(config).seen(common) == [keys(0, 4)] * 5 + [keys(0, 7)] * 3
+
+
+@pytest.mark.parametrize(
+    "carried", [{"mm_req_doc_ranges": {0: [(1, 5)]}}, {"causal": False}], ids=["spans", "a flag"]
+)
+def test_what_a_step_carries_never_widens_a_rule(kernel, configure, strict, carried):
+    layer = RealLayer(configure(checkpoints.QWEN2, kernel), index=0)
+    assert layer.seen(common_metadata([6], [6], **carried)) == [keys(0, row) for row in range(6)]
 
 
 def test_rswa_gets_past_its_config_hook_and_keeps_the_prompt(kernel, configure):

@@ -15,7 +15,6 @@ NAMED_ONLY = (
     *("dynamic_per_token_scaled_fp8_quant", "dynamic_scaled_fp8_quant", "static_scaled_fp8_quant"),
     *("per_token_group_fp8_quant", "silu_and_mul_per_block_quant", "silu_and_mul_quant"),
     *(
-        "rms_norm",
         "rms_norm_dynamic_per_token_quant",
         "rms_norm_per_block_quant",
         "rms_norm_static_fp8_quant",
@@ -38,6 +37,11 @@ def gate_and_multiply(gate, out, both):
 def swigluoai_and_mul(out, both, alpha=1.702, limit=7.0):
     gate, up = both[..., ::2].clamp(max=limit), both[..., 1::2].clamp(-limit, limit)
     out.copy_((up + 1) * gate * torch.sigmoid(alpha * gate))
+
+
+def rms_norm(out, rows, weight, epsilon):
+    normed = torch.nn.functional.rms_norm(rows.float(), rows.shape[-1:], eps=epsilon).to(rows.dtype)
+    out.copy_(normed if weight is None else normed * weight)
 
 
 def alias(tensor, device, owner=None):
@@ -99,6 +103,8 @@ def define_operators(library):
     for name, gate in GATES.items():
         library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")
         library.impl(name, partial(gate_and_multiply, gate), "CompositeExplicitAutograd")
+    library.define("rms_norm(Tensor(a!) result, Tensor input, Tensor? weight, float epsilon) -> ()")
+    library.impl("rms_norm", rms_norm, "CompositeExplicitAutograd")
     for name in CUTLASS_QUERIES:
         setattr(torch.ops._C, f"cutlass_{name}", lambda *arguments: False)
     for namespace, functions in (
@@ -111,7 +117,7 @@ def define_operators(library):
 
 
 def catch_up_with_torch():
-    """vLLM 0.35 is written for torch 2.14. These two are missing from 2.11."""
+    """vLLM 0.36 is written for torch 2.14. These two are missing from 2.11."""
     if not hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache = torch._C._host_emptyCache
     split = split_module.split_module

@@ -6,6 +6,7 @@ import vllm
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.platforms import current_platform
 from vllm.platforms.xpu import XPUPlatform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import get_attn_backend
 from xpu_standin import CALLS, NEWEST, RELEASE
 
@@ -55,6 +56,9 @@ TURBOQUANT = {"kv_cache_dtype": "turboquant_k8v4"}
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 GRAPHS = {"enforce_eager": False}
 FULL = {"compilation_config": {"cudagraph_mode": "FULL"}}
+FROM_0_36 = "XPU_ATTN" in AttentionBackendEnum.__members__
+MIXED_BATCHES = ("FLASH_ATTN", "as well as") if FROM_0_36 else ("PLUGIN_XPU", "causal and bidirectional")
+needs_0_36 = pytest.mark.skipif(not FROM_0_36, reason="this vLLM has no such backend")
 
 
 def treatments(config):
@@ -71,7 +75,7 @@ def needs_newest_wheel():
     [
         (models.GEMMA3, {}, "PLUGIN_XPU", "Triton backend leaves Intel's fused kernel"),
         (models.GEMMA4, {}, "PLUGIN_XPU", "leaves Intel's fused kernel"),
-        (models.DIFFUSION_GEMMA, {"language_model_only": True}, "PLUGIN_XPU", "causal and bidirectional"),
+        (models.DIFFUSION_GEMMA, {"language_model_only": True}, *MIXED_BATCHES),
         (models.MODERNBERT, {}, "PLUGIN_XPU", "Python loop at head size 64"),
         (LOOPING, {}, "PLUGIN_XPU", "Python loop at head size 192"),
         (GEMMA2, {}, "PLUGIN_TRITON", "ignores soft cap"),
@@ -109,7 +113,8 @@ def test_the_policy_knows_what_vllm_alone_would_choose(configure, monkeypatch, c
     config = configure(checkpoint, dtype=dtype)
     names = {"FLASH_ATTN": stock.FLASH, "TRITON_ATTN": stock.TRITON, "TRITON_FLASH_ATTN": stock.COMPOSITE}
     for spec in (kind.spec for kind in layer_kinds(config)):
-        chosen = backend_of(config, spec.head_size, use_mm_prefix=config.model_config.is_mm_prefix_lm)
+        spans = spec.mask.spans if FROM_0_36 else config.model_config.is_mm_prefix_lm
+        chosen = backend_of(config, spec.head_size, use_mm_prefix=spans)
         assert stock.stock_backend(config, spec, None) is names[chosen]
 
 
@@ -286,12 +291,46 @@ def test_a_span_is_kept_in_one_chunk_and_other_models_are_left_alone(configure):
         (models.GEMMA3, "ignores image spans"),
         (GEMMA2, "ignores soft cap"),
         (BLOOM, "ignores ALiBi"),
-        (models.DIFFUSION_GEMMA, "refuses causal and bidirectional sequences in one batch"),
+        *[(models.DIFFUSION_GEMMA, "refuses causal and bidirectional sequences in one batch")]
+        * (not FROM_0_36),
     ],
 )
 def test_flash_attention_is_refused_where_it_would_be_wrong(configure, checkpoint, fault):
     with pytest.raises(ValueError, match=f"FLASH_ATTN {fault} on XPU.* Leave the flag out"):
         configure(checkpoint, attention_backend="FLASH_ATTN")
+
+
+@needs_0_36
+@pytest.mark.parametrize(
+    ("checkpoint", "fault"),
+    [(models.GEMMA3, "ignores image spans"), (models.UNLIMITED_OCR, "ignores a prefix beside the window")],
+)
+def test_xpu_attn_is_refused_where_it_would_be_wrong(configure, checkpoint, fault):
+    with pytest.raises(ValueError, match=f"XPU_ATTN {fault} on XPU"):
+        configure(checkpoint, attention_backend="XPU_ATTN")
+    assert backend_of(configure(models.MISTRAL, attention_backend="XPU_ATTN")) == "XPU_ATTN"
+
+
+@needs_0_36
+def test_gemma4s_full_layers_stay_on_flash(configure):
+    needs_newest_wheel()
+    assert [each.kernel for each in treatments(configure(models.GEMMA4))] == ["xpu", None]
+
+
+@pytest.mark.parametrize("checkpoint", [models.MISTRAL, models.GEMMA3, models.GPT_OSS])
+def test_a_backend_that_we_do_not_know_is_never_assumed_right(configure, checkpoint):
+    with pytest.raises(ValueError, match="FLEX_ATTENTION is not known to honour"):
+        configure(checkpoint, attention_backend="FLEX_ATTENTION")
+
+
+def test_nor_is_one_that_vllm_picks_by_itself(configure, monkeypatch):
+    monkeypatch.setattr(stock, "FLASH_NAMES", ())
+    config = configure(models.QWEN2)
+    RealLayer(config)
+    with pytest.raises(
+        ValueError, match=r"FLASH_ATTN backend is not known to honour a window.*SKIP=xpu_stock_backend"
+    ):
+        RealLayer(config, per_layer_sliding_window=8)
 
 
 def test_flash_attention_is_allowed_where_it_is_right(configure):
@@ -348,10 +387,11 @@ def test_pages_padded_beside_a_wider_drafter_fall_back_as_vllm_binds_them(config
         bound(RealLayer(configure(models.QWEN2, "xpu")), cache)
 
 
-def test_padded_pages_are_refused_on_vllms_flash_backend(configure):
+@pytest.mark.parametrize("backend", [None, pytest.param("XPU_ATTN", marks=needs_0_36)])
+def test_padded_pages_are_refused_on_vllms_flash_backend(configure, backend):
     cache = torch.zeros(8, BLOCK + 32, 2, 128, dtype=torch.float16)[:, :BLOCK].transpose(1, 2)
     with pytest.raises(ValueError, match=r"flash backend would read the wrong keys.*160 rows apart"):
-        bound(RealLayer(configure(models.QWEN2)), cache)
+        bound(RealLayer(configure(models.QWEN2, attention_backend=backend)), cache)
 
 
 class Launches(TorchDispatchMode):

@@ -64,14 +64,14 @@ def answer(llm, prompt):
     return [{token: entry.logprob for token, entry in step.items()} for step in output.outputs[0].logprobs]
 
 
-@pytest.mark.parametrize(("build", "kernel", "prompt"), SLEEPERS.values(), ids=SLEEPERS)
+@pytest.mark.parametrize(("build", "backend", "prompt"), SLEEPERS.values(), ids=SLEEPERS)
 def test_answers_are_the_same_after_a_sleep_of_either_level(
-    tmp_path, monkeypatch, pools, build, kernel, prompt
+    tmp_path, monkeypatch, pools, build, backend, prompt
 ):
     build(tmp_path)
     worker = f"{__package__}.sleeping.Worker"
     options = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}, "worker_cls": worker}
-    with engine(tmp_path, kernel, dtype="bfloat16", enable_prefix_caching=False, **options) as llm:
+    with engine(tmp_path, backend, dtype="bfloat16", enable_prefix_caching=False, **options) as llm:
         before = answer(llm, prompt)
         (model,) = llm.apply_model(lambda model: model)
         weights = {name: weight.clone() for name, weight in model.named_parameters()}
@@ -85,18 +85,14 @@ def test_answers_are_the_same_after_a_sleep_of_either_level(
 
 
 @pytest.mark.parametrize(
-    ("build", "kernel", "operator"),
-    [
-        (tiny_models.mistral, "ascend", "npu_fused_infer"),
-        (tiny_models.mistral, "auto", "npu_fused_infer"),
-        (tiny_models.gemma2, "auto", "_flash_attn_forward"),
-    ],
+    ("build", "backend"),
+    [(tiny_models.mistral, "ascend"), (tiny_models.mistral, "auto"), (tiny_models.gemma2, "auto")],
     ids=["the self-check", "the probe", "flash-attn-npu's first call"],
 )
-def test_no_check_carries_on_with_a_dead_device(tmp_path, build, kernel, operator):
+def test_no_check_carries_on_with_a_dead_device(tmp_path, monkeypatch, build, backend):
     build(tmp_path)
     stopped = pytest.raises(DeviceLostError, match="RuntimeError: The Inner error")
-    with stopped, FailingQueue(operator), engine(tmp_path, kernel, strict=False, dtype="bfloat16"):
+    with stopped, FailingQueue(monkeypatch), engine(tmp_path, backend, strict=False, dtype="bfloat16"):
         pass
 
 

@@ -29,7 +29,7 @@ WORKER = f"{__package__}.{'v1_worker' if HAS_V1_RUNNER else 'worker'}.Worker"
 ABSENT = (
     *("triton.language.extra.cann", "triton.language.extra.cann.extension"),
     *("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"),
-    *("acl", "acl.rt"),
+    *("acl", "acl.rt", "vllm.cumem_allocator", "torch_npu.op_plugin.atb._atb_ops", "torch_npu.profiler"),
     *("scipy", "scipy.linalg", "scipy.optimize"),
 )
 

@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from . import behaviour
+
 
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
@@ -69,16 +71,20 @@ def _is_ours():
 
 
 class FailingQueue(TorchDispatchMode):
-    """The first operator whose name holds `word` raises. After that, arithmetic is dropped in silence."""
+    """The first attention operator raises. After that, arithmetic is dropped in silence."""
 
-    def __init__(self, word):
+    def __init__(self, monkeypatch):
         super().__init__()
-        self.word, self.failed = word, False
+        self.failed, self._attend = False, behaviour.attend
+        monkeypatch.setattr(behaviour, "attend", self.attend)
+
+    def attend(self, *args, **kwargs):
+        if self.failed:
+            return self._attend(*args, **kwargs)
+        self.failed = True
+        raise RuntimeError("The Inner error is reported as above. The process exits for this inner error")
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not self.failed and self.word in operator.name():
-            self.failed = True
-            raise RuntimeError("The Inner error is reported as above. The process exits for this inner error")
         result = operator(*args, **kwargs or {})
         is_dropped = self.failed and torch.Tag.pointwise in operator.tags and not operator._schema.is_mutable
         return torch.zeros_like(result) if is_dropped else result
