@@ -11,100 +11,82 @@ export GLOO_SOCKET_IFNAME := lo
 
 # Two workers, with a thread each.
 IN_PARALLEL := -q -n 2 --dist worksteal
-test test-compat test-release test-faults: export OMP_NUM_THREADS := 1
+test test-compat test-release test-slow: export OMP_NUM_THREADS := 1
 INSTALL := $(UV) pip install --quiet
 # What vLLM 0.30 and 0.31 pin.
 OLDER_XPU_KERNELS := 0.1.14.1 0.1.15.4
+OLDER := ipex 0.35 0.32 0.30 0.23
+ON_ASCEND := tests/platforms/ascend $(addprefix tests/engine/test_,tiny_models.py images.py whisper.py)
 INTEL := build/intel
 RELEASE = build/vllm-$(VLLM)
 LAYERS ?= *
 
-.PHONY: setup demo lint test test-compat test-release test-wheel test-upstream test-gpu test-fleet intel-compile intel-conformance test-faults sweep
+.PHONY: help setup demo lint test test-compat test-slow test-gpu test-release sweep intel
 
-setup: .venv/.installed .vendor/.installed
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "make %-13s %s\n", $$1, $$2 }'
 
-demo: .venv/.installed
+setup: .venv/.installed .vendor/.installed ## Install into .venv, and unpack the vendors' wheels into .vendor
+
+demo: .venv/.installed ## Generate and embed with two small models
 	$(BIN)/python examples/demo.py
 
-lint: setup
+lint: setup ## ruff, mypy and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint ## Lint, then pytest on vLLM 0.36: plain, on each vendor's stand-in, and on a faked XPU
 	$(BIN)/pytest $(IN_PARALLEL)
 	$(BIN)/pytest $(IN_PARALLEL) --kernel ascend
 	$(BIN)/pytest $(IN_PARALLEL) --kernel xpu
+	$(BIN)/pytest -q --platform xpu tests/platforms/xpu
 
-test-compat: .venv-ipex/.installed .venv-0.35/.installed .venv-0.32/.installed .venv-0.30/.installed .venv-0.23/.installed .vendor/.installed
+test-compat: $(OLDER:%=.venv-%/.installed) setup ## Older vLLMs, vllm-ascend, vllm-omni, IPEX, and the built wheel
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
 	.venv-0.35/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/engine/test_images.py
-	.venv-0.35/bin/pytest $(IN_PARALLEL) --kernel ascend tests/platforms/ascend
-	.venv-0.35/bin/pytest $(IN_PARALLEL) --kernel xpu tests/platforms/xpu/test_platform.py
+	.venv-0.35/bin/pytest $(IN_PARALLEL) --platform ascend $(ON_ASCEND)
+	.venv-0.35/bin/pytest -q --platform xpu tests/platforms/xpu
 	.venv-0.32/bin/pytest $(IN_PARALLEL) tests/diffusion/omni
 	.venv-0.32/bin/pytest $(IN_PARALLEL) --kernel ascend tests/diffusion/omni
 	.venv-0.32/bin/pytest $(IN_PARALLEL) --kernel xpu tests/diffusion/omni
 	.venv-0.30/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/patching tests/diffusion
 	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel ascend tests/engine/layers tests/diffusion
-	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion \
-	    tests/platforms/xpu/test_platform.py tests/platforms/xpu/test_deepseek_v4_sink.py
-	.venv-0.23/bin/pytest $(IN_PARALLEL) --kernel ascend tests/platforms/ascend
+	.venv-0.30/bin/pytest $(IN_PARALLEL) --kernel xpu tests/engine/layers tests/diffusion tests/platforms/xpu/test_deepseek_v4_sink.py
+	.venv-0.30/bin/pytest -q --platform xpu tests/platforms/xpu
+	.venv-0.23/bin/pytest $(IN_PARALLEL) --platform ascend $(ON_ASCEND)
 	for release in $(OLDER_XPU_KERNELS); do \
 	    XPU_STANDIN_RELEASE=$$release .venv-0.30/bin/pytest -q --kernel xpu tests/kernels/xpu/test_wheel.py \
 	        tests/kernels/xpu/test_standin.py tests/kernels/xpu/test_calls.py::test_whatever_is_accepted_runs_on_a_compiled_kernel || exit; \
 	done
+	$(UV) build --quiet --clear --out-dir dist
+	$(BIN)/python -m tools.installed dist/*.whl
 
-# Qualifies a release of vLLM, as in `make test-release VLLM=0.37.0`.
-test-release: .vendor/.installed
+test-slow: setup ## /metrics with several engines, and every planted fault
+	$(BIN)/pytest -q -m slow tests/engine
+	$(BIN)/pytest $(IN_PARALLEL) -rP -m slow --kernel ascend tests/checks
+	$(BIN)/pytest $(IN_PARALLEL) -rP -m slow --kernel xpu tests/checks
+
+test-gpu: .venv/.installed ## The real engine on a CUDA GPU
+	$(BIN)/pytest -q -m gpu tests/gpu
+
+test-release: .vendor/.installed ## Qualify a release of vLLM, as in: make test-release VLLM=0.37.0
 	@test -n "$(VLLM)" || { echo "Name the release, as in: make test-release VLLM=0.36.0"; exit 2; }
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(RELEASE)
 	$(INSTALL) --python $(RELEASE) --editable . --group test vllm==$(VLLM)
 	$(RELEASE)/bin/pytest $(IN_PARALLEL) --trust-release tests/engine tests/patching tests/models tests/platforms/cpu
 	$(RELEASE)/bin/pytest $(IN_PARALLEL) --trust-release --kernel xpu tests/engine tests/platforms/xpu
-	$(RELEASE)/bin/python -m tests.sweep --slice --again --folder $(RELEASE)/sweep
+	$(RELEASE)/bin/pytest -q --trust-release --platform xpu tests/platforms/xpu
+	$(RELEASE)/bin/python -m tools.sweep --slice --again --folder $(RELEASE)/sweep
 
-# Builds the sdist, then the wheel from it, and serves a model from a fresh environment.
-test-wheel: .venv/.installed
-	$(UV) build --quiet --clear --out-dir dist
-	$(BIN)/python -m tests.installed dist/*.whl
+sweep: .venv/.installed ## Every architecture that vLLM and transformers share. It resumes from build/sweep
+	$(BIN)/python -m tools.sweep --page docs/reference/architectures.md
 
-# The real engine on a CUDA GPU.
-test-gpu: .venv/.installed
-	$(BIN)/pytest -q tests/gpu/check_engine.py
-
-# /metrics with several workers, engines and API servers.
-test-fleet: .venv/.installed
-	$(BIN)/pytest -q tests/engine/check_fleet.py
-
-# Every planted fault, against the start-up check and plain `verify`.
-test-faults: setup
-	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel ascend tests/checks/planted_suite.py
-	$(BIN)/pytest $(IN_PARALLEL) -rP --kernel xpu tests/checks/planted_suite.py
-
-# The triton kernel through Intel's toolchain, with no card. LAYERS is a pattern of the layers' names.
-intel-compile: $(INTEL)/.installed
-	$(BIN)/python -m tests.intel.compile $(INTEL) '$(LAYERS)'
-
-intel-conformance: $(INTEL)/.installed
+intel: $(INTEL)/.installed ## Compile and run triton with Intel's toolchain. LAYERS='float16*' picks layers
+	$(BIN)/python -m tools.intel.compile $(INTEL) '$(LAYERS)'
 	LD_PRELOAD="$(CURDIR)/$(INTEL)/opencl/lib/libstdc++.so.6" \
-	    $(BIN)/python -m tests.intel.conformance $(INTEL) '$(LAYERS)'
-
-# Every architecture that vLLM and transformers share. It resumes from build/sweep.
-sweep: .venv/.installed
-	$(BIN)/python -m tests.sweep --page docs/architectures.md
-
-# vLLM's own backend tests, from the sdist of the installed version.
-test-upstream: setup
-	@test -f "$(VLLM_SDIST)" || { echo "Set VLLM_SDIST to the file vllm-0.36.0.tar.gz."; exit 2; }
-	mkdir -p build/upstream
-	tar -xzf "$(VLLM_SDIST)" -C build/upstream --strip-components=1 --wildcards '*/tests/v1/attention'
-	cd build/upstream && for kernel in torch ascend xpu; do \
-	    VLLM_ATTN_PLUGIN_BACKEND=$$kernel VLLM_ATTN_PLUGIN_STRICT=1 \
-	    PYTHONPATH="$(CURDIR)/tests/upstream:$(CURDIR)/tests/standins/$$kernel" \
-	    "$(CURDIR)/$(BIN)/python" -m pytest -q -p on_plugin_backend --noconftest -k backend_correctness \
-	        tests/v1/attention/test_attention_backends.py || exit; \
-	done
+	    $(BIN)/python -m tools.intel.conformance $(INTEL) '$(LAYERS)'
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -125,8 +107,8 @@ $(UV):
 	done
 	touch $@
 
-$(INTEL)/.installed: tests/intel/install.sh | .venv/.installed
-	sh tests/intel/install.sh $(@D) $(UV) $(BIN)/python
+$(INTEL)/.installed: tools/intel/install.sh | .venv/.installed
+	sh tools/intel/install.sh $(@D) $(UV) $(BIN)/python
 	touch $@
 
 .venv-0.35/.installed: pyproject.toml | $(UV)

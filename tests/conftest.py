@@ -2,7 +2,8 @@
 
 `pytest` tests everything but the vendors' kernels. `pytest --kernel NAME` runs the tests that take
 a kernel on that one, and those marked `only_on(NAME)`. A vendor's stand-in changes the whole
-process, so it gets a run of its own.
+process, so it gets a run of its own. So does its platform: `pytest --platform NAME` fakes that
+device under vLLM, and runs the tests marked `platform(NAME)`.
 """
 
 import os
@@ -34,18 +35,28 @@ hypothesis_settings.register_profile(
 )
 hypothesis_settings.load_profile("seeded")
 
+FAKED_DEVICES = {
+    "ascend": "tests.platforms.ascend.on_runner.device",
+    "xpu": "tests.platforms.xpu.fake_device",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=settings.KERNEL_NAMES, help="test this kernel alone")
+    parser.addoption("--platform", choices=FAKED_DEVICES, help="run on this vendor's real platform")
     parser.addoption("--trust-release", action="store_true", help="take the installed vLLM for a tested one")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "only_on(*kernels): runs only under --kernel with one of these")
+    platform = config.getoption("--platform")
+    config.option.kernel = platform or config.option.kernel
     standin = Path(__file__).parent / "standins" / (config.getoption("--kernel") or "none")
     if standin.is_dir():
         sys.path.insert(0, str(standin))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(standin), os.environ.get("PYTHONPATH")]))
+    only_distributes = config.getoption("dist", "no") != "no" and not hasattr(config, "workerinput")
+    if platform and not only_distributes:
+        config.pluginmanager.import_plugin(FAKED_DEVICES[platform])
 
 
 def pytest_generate_tests(metafunc):
@@ -60,6 +71,8 @@ def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--kernel")
 
     def wanted(item):
+        if platform := config.getoption("--platform"):
+            return any(platform in marker.args for marker in item.iter_markers("platform"))
         if marker := item.get_closest_marker("only_on"):
             return chosen in marker.args
         return not chosen or bool({"kernel", "engine_kernel"} & set(item.fixturenames))

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("script", ["docs/tools/support_table.py", "docs/tools/patch_table.py"])
+@pytest.mark.parametrize("script", ["tools/docs/support_table.py", "tools/docs/patch_table.py"])
 def test_generated_tables_are_current(script):
     tool = runpy.run_path(str(ROOT / script))
     assert tool["PAGE"].read_text() == tool["updated_page"](), f"Run python {script}"
@@ -26,7 +26,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference/api.md"])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(import torch.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

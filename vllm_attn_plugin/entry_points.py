@@ -5,31 +5,36 @@ from functools import cache
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.patching.registry import install, patches_in
 
-ENGINE_PATCHES = "vllm_attn_plugin.engine.patches"
+HOOKS = "vllm_attn_plugin.engine.patches.hooks"
+FIXES = "vllm_attn_plugin.engine.patches.fixes"
 ASCEND_PATCHES = "vllm_attn_plugin.platforms.ascend.patches"
 XPU_PATCHES = "vllm_attn_plugin.platforms.xpu.patches"
 CPU_PATCHES = "vllm_attn_plugin.platforms.cpu.patches"
 DIFFUSION_PATCHES = "vllm_attn_plugin.diffusion.patches"
-PATCH_PACKAGES = (ENGINE_PATCHES, ASCEND_PATCHES, XPU_PATCHES, CPU_PATCHES, DIFFUSION_PATCHES)
+PATCH_PACKAGES = (HOOKS, FIXES, ASCEND_PATCHES, XPU_PATCHES, CPU_PATCHES, DIFFUSION_PATCHES)
 
 
 def register() -> None:
     """`vllm.general_plugins`. Errors raised here stop start-up, so bad settings are raised here."""
     from vllm_attn_plugin.engine import compat
-    from vllm_attn_plugin.engine.patches import variables
+    from vllm_attn_plugin.engine.patches.hooks import variables
 
     settings.validate()
     install(variables.PATCH)
     if settings.backend() == settings.OFF:
         return
-    if problem := compat.unsupported_engine():
-        raise compat.UnsupportedEngineError(problem)
+    compat.require(compat.ENGINE_API)  # which the imports below rely on
 
-    from vllm_attn_plugin.engine.policy import current_policy
+    from vllm_attn_plugin.engine.policy import set_host_policy
+    from vllm_attn_plugin.platforms.detection import platform_name
+    from vllm_attn_plugin.platforms.policies import POLICIES
 
+    policy = POLICIES[platform_name()]()
+    compat.require(policy.engine_api)
+    set_host_policy(policy)
     _announce_skips()
-    install(*patches_in(ENGINE_PATCHES))
-    current_policy().install_patches()
+    for package in (FIXES, HOOKS, *policy.patches):
+        install(*patches_in(package))
 
 
 def detect_platform() -> str | None:
@@ -54,12 +59,12 @@ def register_diffusion() -> None:
 @cache
 def skippable() -> dict[str, str]:
     """Each name that `VLLM_ATTN_PLUGIN_SKIP` takes, on any platform, and what is wrong without it."""
-    from vllm_attn_plugin.engine.policy import policy_for
     from vllm_attn_plugin.engine.refusals import REFUSALS
     from vllm_attn_plugin.models.comparison import MENDS
+    from vllm_attn_plugin.platforms.policies import POLICIES
 
     patches = (patch for package in PATCH_PACKAGES for patch in patches_in(package) if patch.skippable)
-    of_platforms = (each for platform in settings.PLATFORMS for each in policy_for(platform).refusals.items())
+    of_platforms = (each for policy in POLICIES.values() for each in policy.skippable.items())
     everything = {settings.ALL: "Layers are only compared with the model's reference"}
     return (
         everything | MENDS | REFUSALS | dict(of_platforms) | {patch.name: patch.reason for patch in patches}

@@ -2,8 +2,8 @@
 
 import torch
 
-from vllm_attn_plugin.checks.route_table import LayerRoute, Verdict, describe, format_table, stock
-from vllm_attn_plugin.kernels.route import Cause, Fault, choose_route, get_kernel
+from vllm_attn_plugin.checks.route_table import RouteRow, Verdict, describe, format_table, stock
+from vllm_attn_plugin.kernels.route import Cause, RuledOut, choose_route, get_kernel
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule, ScoreOptions
 
 TRITON = get_kernel("triton")
@@ -18,9 +18,9 @@ def routed(layer, checked=True, faulty=None, cause=Cause.SELF_CHECK):
     def shape(of):
         return of.shape(TRITON, torch.device("cpu"))
 
-    faults = (Fault(TRITON, shape(faulty), "it failed", cause),) if faulty else ()
+    faults = (RuledOut(TRITON, shape(faulty), "it failed", cause),) if faulty else ()
     route = choose_route(TRITON, shape(layer), layer.features, False, faults)
-    return LayerRoute.of("layer", "causal", route, checked, "you asked")
+    return RouteRow.of("layer", "causal", route, checked, "you asked")
 
 
 def test_a_route_is_reported_as_it_ends():
@@ -37,7 +37,7 @@ def test_a_route_is_reported_as_it_ends():
 
 def test_ranks_share_a_row_unless_they_differ():
     good, bad = routed(spec()), routed(spec(), faulty=spec())
-    mended = LayerRoute("", "causal, window 8", stock("FLASH_ATTN"), mends=("window",))
+    mended = RouteRow("", "causal, window 8", stock("FLASH_ATTN"), mends=("window",))
     routes = [mended._replace(layer=name, rank=rank) for name in "abc" for rank in (0, 1)]
     assert format_table([*routes, good, bad._replace(rank=1)]).splitlines() == [
         "layers  attention         runs on           self-check  notes",

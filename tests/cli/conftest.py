@@ -8,7 +8,7 @@ import pytest
 from vllm_attn_plugin.cli.main import main
 
 
-class Outcome(NamedTuple):
+class CaseResult(NamedTuple):
     code: int
     out: str
     err: str
@@ -23,6 +23,6 @@ def cli(capsys):
     def run(*arguments):
         capsys.readouterr()
         with patch.dict(os.environ):
-            return Outcome(main(list(map(str, arguments))), *capsys.readouterr())
+            return CaseResult(main(list(map(str, arguments))), *capsys.readouterr())
 
     return run

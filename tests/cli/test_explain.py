@@ -78,7 +78,7 @@ def test_a_model_that_vllm_cannot_build_gets_its_error_and_a_cure(explain):
 def test_another_platform_is_answered_from_here(explain, forecast):
     flags = ["--platform", forecast.platform.upper(), "--dtype", "bfloat16", "--json"]
     layers = explain(forecast.checkpoint, *flags).data["layers"]
-    assert [(each["kernel"], *each["corrections"]) for each in layers] == forecast.treatments
+    assert [(each["kernel"], *each["corrections"]) for each in layers] == forecast.selections
 
 
 def test_a_layer_taken_for_speed_shows_its_scale_and_its_cost(explain):

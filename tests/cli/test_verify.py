@@ -9,15 +9,15 @@ import transformers
 from tests.support import tiny_models
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.cli.verify import sweep
+from vllm_attn_plugin.cli.verify import conformance
 from vllm_attn_plugin.kernels.torch.kernel import KERNEL
 
 
 @pytest.fixture
 def small_cases(monkeypatch):
     for name in ("CASES", "LIMIT_CASES"):
-        small = [case for case in getattr(sweep, name) if case.size < 5e6 and not case.blocks]
-        monkeypatch.setattr(sweep, name, small)
+        small = [case for case in getattr(conformance, name) if case.size < 5e6 and not case.blocks]
+        monkeypatch.setattr(conformance, name, small)
 
 
 def test_a_right_kernel(cli, engine_kernel, small_cases):
@@ -43,7 +43,7 @@ def test_the_smallest_failure_names_its_keys_and_is_filed(cli, kernel, small_cas
 
 
 def test_one_case_left_out_is_no_pass(cli, small_cases, monkeypatch):
-    monkeypatch.setattr(sweep, "time", SimpleNamespace(monotonic=count().__next__))
+    monkeypatch.setattr(conformance, "time", SimpleNamespace(monotonic=count().__next__))
     code, out, _ = cli("verify", "--kernel", "torch", "--time-limit", 3)
     assert code == 3
     assert "3 cases passed and 0 failed" in out
@@ -52,8 +52,8 @@ def test_one_case_left_out_is_no_pass(cli, small_cases, monkeypatch):
 
 def test_a_kernel_that_would_serve_but_is_unavailable_is_no_pass(cli, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(sweep, "CASES", sweep.CASES[:1])
-    monkeypatch.setattr(sweep, "LIMIT_CASES", ())
+    monkeypatch.setattr(conformance, "CASES", conformance.CASES[:1])
+    monkeypatch.setattr(conformance, "LIMIT_CASES", ())
     assert cli("verify").code == 0
     monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
     code, out, _ = cli("verify")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.diffusion.oracle import SCALE, additive, assert_matches, expected, random_inputs, span_mask
 from vllm_attn_plugin.diffusion import attention, dense
-from vllm_attn_plugin.diffusion.model import Model
+from vllm_attn_plugin.diffusion.shared import SharedState
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.settings import SELF_CHECK_VARIABLE
 
@@ -23,7 +23,7 @@ def no_self_check(monkeypatch):
 def attend(inputs, kernel="torch", strict=True, **options):
     device = "cuda" if kernel == "triton" and torch.cuda.is_available() else "cpu"
     inputs = [tensor.to(device) for tensor in inputs]
-    layer = Model(get_kernel(kernel), strict).new_layer(SCALE)
+    layer = SharedState(get_kernel(kernel), strict).new_layer(SCALE)
     return attention.diffusion_attention(layer, *inputs, **options).cpu()
 
 
@@ -141,10 +141,10 @@ def test_a_mask_with_a_ragged_edge_is_not_cut_into_a_sequence_for_each_row():
 
 def test_a_graph_capture_is_refused_what_a_replay_would_not_reread(monkeypatch):
     monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
-    model, inputs = Model(get_kernel("torch"), strict=True), random_inputs(1, 4, 4)
+    shared, inputs = SharedState(get_kernel("torch"), strict=True), random_inputs(1, 4, 4)
     for _ in range(2):
-        attention.diffusion_attention(model.new_layer(SCALE), *inputs, spans=[[(1, 3)]])
-    assert len(model.captured) == 1
+        attention.diffusion_attention(shared.new_layer(SCALE), *inputs, spans=[[(1, 3)]])
+    assert len(shared.captured) == 1
     for options in ({"mask": torch.ones(1, 4).bool()}, {"cu_seqlens": [torch.tensor([0, 4])] * 2}):
         with pytest.raises(NotImplementedError, match="graph"):
             attend(inputs, **options)

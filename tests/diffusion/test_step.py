@@ -7,7 +7,7 @@ import torch
 
 from tests.diffusion.oracle import SCALE, additive, assert_matches, expected, random_inputs, span_mask
 from vllm_attn_plugin.diffusion import attention
-from vllm_attn_plugin.diffusion.model import Model
+from vllm_attn_plugin.diffusion.shared import SharedState
 from vllm_attn_plugin.diffusion.step import Comparison
 from vllm_attn_plugin.kernels.route import get_kernel
 
@@ -23,8 +23,8 @@ class Transformer:
 
     def __init__(self, monkeypatch):
         self.request, self.inspections, self.launches = None, [], []
-        self.model = Model(get_kernel("torch"), False, lambda: self.request)
-        self.layers = [self.model.new_layer(SCALE) for _ in range(4)]
+        self.shared = SharedState(get_kernel("torch"), False, lambda: self.request)
+        self.layers = [self.shared.new_layer(SCALE) for _ in range(4)]
         for name, log in (("inspect_mask", self.inspections), ("_attend", self.launches)):
             real = getattr(attention, name)
             monkeypatch.setattr(attention, name, lambda *args, f=real, log=log: log.append(1) or f(*args))
@@ -65,7 +65,7 @@ def test_each_step_inspects_a_mask_once_even_if_each_layer_rebuilds_it(transform
             transformer.run(index, keep, mask=form(keep))
         assert len(transformer.inspections) == step
     assert len(transformer.launches) == 8
-    assert transformer.model.lower.cache_info().misses == 1
+    assert transformer.shared.lower.cache_info().misses == 1
 
 
 ALIASES = {
@@ -131,6 +131,6 @@ def test_a_step_ends_with_its_request(transformer):
     for index, transformer.request in enumerate([first, first, Request()]):
         transformer.run(index, mask, mask=mask)
     assert len(transformer.inspections) == 2
-    assert transformer.model.step.readings
+    assert transformer.shared.step.readings
     transformer.request = None
-    assert not transformer.model.step.readings
+    assert not transformer.shared.step.readings

@@ -1,7 +1,5 @@
 """A tiny Qwen3.5 in the real engine: Gated DeltaNet layers beside one attention layer."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.support import tiny_models
@@ -9,7 +7,7 @@ from tests.support.engines import assert_generates_like, dtype_for, engine, gene
 from tests.support.pooling import TOLERANCE, embedding_errors, mean_pooling
 from tests.support.vendors import fused
 from vllm_attn_plugin.kernels.route import get_kernel
-from vllm_attn_plugin.models.spec import MaskRule
+from vllm_attn_plugin.models.spec import Direction, MaskRule
 
 pytest.importorskip("vllm")
 
@@ -34,7 +32,7 @@ def test_bidirectional_pooling(engine_kernel, tmp_path, monkeypatch):
             assert max(embedding_errors(llm, prompts, reference, is_causal=False)) < tolerance
 
         # A decoder's rule obeys the step's `causal` flag, which the engine leaves set for this layer.
-        layer.impl.spec = replace(layer.impl.spec, mask=MaskRule())
+        layer.impl._mask = MaskRule(Direction.BY_STEP)
         assert max(embedding_errors(llm, prompts, reference)) < tolerance
         assert min(embedding_errors(llm, prompts, reference, is_causal=False)) > 2 * tolerance
 

@@ -39,6 +39,7 @@ def cold_then_warm(llm, model, before, marker):
     return list(zip(requests, outputs, strict=True))
 
 
+@pytest.mark.platform("ascend")
 def test_gemma3_with_two_images_and_a_cache_hit_inside_one(engine_kernel, tmp_path, monkeypatch):
     allow_float16(monkeypatch)
     model, tolerance = tiny_models.gemma3(tmp_path), TOLERANCE[dtype_for(engine_kernel)]

@@ -24,7 +24,7 @@ REJECTED_DRAFTS = 3
 @pytest.fixture
 def loose_bounds(monkeypatch):
     """The CPU runner cannot speculate, so its steps are made to look as if every draft had been rejected."""
-    from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
+    from vllm_attn_plugin.engine.backend.builder import PluginMetadataBuilder
 
     build, loosened = PluginMetadataBuilder.build, []
 

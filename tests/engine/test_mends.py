@@ -50,11 +50,11 @@ POOLING = {
 
 
 def findings(llm):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
-    record = record_of(llm.llm_engine.vllm_config)
-    assert record.checked, record.unchecked_reason
-    return {(finding.name, finding.outcome.value) for finding in record.findings}
+    state = state_of(llm.llm_engine.vllm_config)
+    assert state.checked, state.unchecked_reason
+    return {(finding.name, finding.outcome.value) for finding in state.findings}
 
 
 @pytest.mark.parametrize("skipped", [False, True], ids=["mended", "skipped"])

@@ -21,11 +21,11 @@ def own_module_cache(tmp_path, monkeypatch):
 
 
 def assert_left_alone(folder, reference, not_compared=(), **options):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
     with engine(folder, **options) as llm:
-        record = record_of(llm.llm_engine.vllm_config)
-        assert (record.checked, record.findings, tuple(record.not_compared)) == (True, [], not_compared)
+        state = state_of(llm.llm_engine.vllm_config)
+        assert (state.checked, state.findings, tuple(state.not_compared)) == (True, [], not_compared)
         assert_generates_like(reference, generate(llm, token_prompts(70)))
 
 
@@ -77,14 +77,14 @@ def test_a_causal_checkpoint_that_also_has_a_bidirectional_class(tmp_path):
     autos = {"AutoModel": "modeling.Encoder", "AutoModelForCausalLM": "modeling.{0}ForCausalLM"}
     add_code(tmp_path, "Mistral", {"class MistralForCausalLM": f"{encoder}\nclass MistralForCausalLM"}, autos)
     assert_left_alone(tmp_path, reference, **NATIVE)
-    from vllm_attn_plugin.engine.model_rules import is_encoder
+    from vllm_attn_plugin.engine.audit.forecast import is_encoder
 
-    assert is_encoder(engine_config(tmp_path, runner="pooling", **NATIVE).model_config)
+    assert is_encoder(engine_config(tmp_path, runner="pooling", **NATIVE))
 
 
 @pytest.mark.parametrize("pin", ["revision", "code_revision"])
 def test_only_the_pinned_commits_code_runs(tmp_path, monkeypatch, pin):
-    from vllm_attn_plugin.engine.reference import reading_of
+    from vllm_attn_plugin.engine.state import forecast_of
 
     commits = {letter * 40: tmp_path / letter for letter in "ab"}
     for folder in commits.values():
@@ -94,5 +94,5 @@ def test_only_the_pinned_commits_code_runs(tmp_path, monkeypatch, pin):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     config = engine_config("someone/model", skip_tokenizer_init=True, **NATIVE, **{pin: "a" * 40})
-    assert reading_of(config.model_config).layers
+    assert forecast_of(config).reading.layers
     assert [(folder / "ran").exists() for folder in commits.values()] == [True, False]

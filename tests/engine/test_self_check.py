@@ -30,7 +30,9 @@ def as_under_vllm_ascend(impl, cache):
 def error_with(engine_kernel, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")  # fall back to torch: the interpreter is slow
     if engine_kernel == "ascend":
-        monkeypatch.setattr("vllm_attn_plugin.engine.impl.PluginImpl.split_cache", as_under_vllm_ascend)
+        monkeypatch.setattr(
+            "vllm_attn_plugin.engine.backend.impl.PluginImpl.split_cache", as_under_vllm_ascend
+        )
 
     def run(fault, strict=False):
         reference = windowed_model_with_sinks(tmp_path)

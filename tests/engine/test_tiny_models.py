@@ -20,6 +20,7 @@ from vllm_attn_plugin.kernels.route import get_kernel
 pytest.importorskip("vllm")
 
 
+@pytest.mark.platform("ascend")
 def test_decoder_with_chunked_prefill_and_prefix_caching(engine_kernel, tmp_path):
     reference = tiny_models.mistral(tmp_path, window=None)
     cold, other = token_prompts(300, 45)
@@ -46,6 +47,7 @@ def test_score_options(build, tmp_path):
         assert_generates_like(reference, generate(llm, token_prompts(5, 90)))
 
 
+@pytest.mark.platform("ascend")
 def test_windowed_encoder(engine_kernel, tmp_path):
     reference = tiny_models.modernbert(tmp_path)
     with engine(tmp_path, engine_kernel, **mean_pooling()) as llm, fused(engine_kernel):

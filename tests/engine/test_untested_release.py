@@ -8,7 +8,7 @@ import torch
 
 from tests.support import checkpoints, tiny_models
 from tests.support.engines import assert_generates_like, engine, generate, token_prompts
-from tests.support.layers import RealLayer, common_metadata, configure, plugin  # noqa: F401
+from tests.support.layers import RealLayer, common_metadata, configure, on_another_platform, plugin  # noqa: F401
 from vllm_attn_plugin import releases, settings
 
 # ruff: noqa: F811
@@ -47,7 +47,7 @@ def test_a_plain_model_starts_with_one_warning(newer, tmp_path, caplog, monkeypa
 
 
 def test_a_real_layer_that_is_wrong_there_stops_start_up(newer, tmp_path, monkeypatch):
-    from vllm_attn_plugin.engine.step import Step
+    from vllm_attn_plugin.engine.backend.step import Step
 
     as_given = Step._batch_for  # as if the engine's metadata had changed its meaning
     monkeypatch.setattr(
@@ -80,12 +80,10 @@ def test_a_rule_that_rides_on_each_step_is_refused(newer, configure, monkeypatch
     assert configure(checkpoint)
 
 
-def test_not_without_images_nor_where_vllm_runs_it_alone(newer, configure):
-    from vllm_attn_plugin.engine.policy import assuming
-
+def test_not_without_images_nor_where_vllm_runs_it_alone(newer, configure, monkeypatch):
     assert configure(checkpoints.GEMMA4, language_model_only=True)
-    with assuming("cuda"):
-        assert configure(checkpoints.GEMMA4)
+    on_another_platform(monkeypatch)
+    assert configure(checkpoints.GEMMA4)
 
 
 def test_verify_runs_what_start_up_refuses(newer, tmp_path, capsys, monkeypatch):
@@ -114,7 +112,7 @@ def test_a_metadata_field_that_we_have_never_seen(configure, monkeypatch):
 def test_a_layer_option_that_we_have_never_seen(configure, monkeypatch):
     from vllm.model_executor.layers.attention import Attention
 
-    from vllm_attn_plugin.engine.patches import attention_layers
+    from vllm_attn_plugin.engine.patches.hooks import attention_layers
 
     original = inspect.unwrap(Attention.__init__)
 

@@ -23,6 +23,7 @@ def speech():
 
 
 @torch.no_grad()
+@pytest.mark.platform("ascend")
 def test_transcribes_like_transformers(engine_kernel):
     from vllm import SamplingParams
 

@@ -7,7 +7,7 @@ import torch
 from triton.runtime.jit import JITFunction
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
 
-from vllm_attn_plugin.engine.impl import PluginImpl
+from vllm_attn_plugin.engine.backend.impl import PluginImpl
 
 _counts = Counter()
 _compiled = []  # the plugin's programs, in order

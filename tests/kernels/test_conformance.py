@@ -17,7 +17,7 @@ LARGE = 5e8
 
 def assert_conforms(case, kernel, dtype, device):
     """A case that the kernel accepts runs on it alone. One that it refuses is refused, or falls back."""
-    if case.refusal(get_kernel(kernel), dtype, device) is None:
+    if case.unsupported(get_kernel(kernel), dtype, device) is None:
         assert check(case, get_kernel(kernel), dtype, device) is None
         return
     inputs = Inputs.of(case, dtype, device, poison_for(get_kernel(kernel)))

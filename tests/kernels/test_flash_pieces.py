@@ -15,7 +15,7 @@ from vllm_attn_plugin.visibility.batch import HostBatch
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 PACKED = dict.fromkeys(replace(case, layout="packed", block_size=128) for case in CASES)
-ACCEPTED = [case for case in PACKED if case.refusal(KERNEL, torch.float16, torch.device("cpu")) is None]
+ACCEPTED = [case for case in PACKED if case.unsupported(KERNEL, torch.float16, torch.device("cpu")) is None]
 
 
 @pytest.mark.parametrize("dtype", KERNEL.dtypes, ids=dtype_name)

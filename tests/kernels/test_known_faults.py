@@ -8,7 +8,7 @@ import torch
 
 from vllm_attn_plugin import Visibility, attention
 from vllm_attn_plugin.checks.case import Case, lay_out
-from vllm_attn_plugin.checks.probe import describe_keys, seen_keys
+from vllm_attn_plugin.checks.seen_keys import describe_keys, seen_keys
 from vllm_attn_plugin.kernels.route import get_kernel
 
 HEAD_SIZE = 64
@@ -24,7 +24,7 @@ def attend(request, kernel, device):
         keys = torch.zeros_like(values) if keys is None else keys
         key, value, table = lay_out(case, keys, values, torch.float16, device, poison=0)
         query = torch.zeros(sum(rule.query_len for rule in batch), 1, HEAD_SIZE) if query is None else query
-        strict = case.refusal(get_kernel(kernel), torch.float16, device) is None
+        strict = case.unsupported(get_kernel(kernel), torch.float16, device) is None
         query = query.to(device, torch.float16)
         return attention(query, key, value, batch, block_table=table, kernel=kernel, strict=strict, **options)
 

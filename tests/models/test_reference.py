@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from vllm_attn_plugin.models import reference
+from vllm_attn_plugin.models import reader
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
 
@@ -60,7 +60,7 @@ def read(architecture, **fields):
 def read_config(fields, length=512, **options):
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
-        return reference.read_reference(Checkpoint(folder, **options), length)
+        return reader.read_reference(Checkpoint(folder, **options), length)
 
 
 @pytest.mark.parametrize("architecture", MASKS)

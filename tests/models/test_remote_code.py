@@ -7,7 +7,7 @@ import pytest
 from tests.support import checkpoints
 from tests.support.remote_code import SCALES_QUERIES, add_code
 from vllm_attn_plugin.models.checkpoint import Checkpoint
-from vllm_attn_plugin.models.reference import read_reference
+from vllm_attn_plugin.models.reader import read_reference
 from vllm_attn_plugin.models.spec import MaskRule
 
 MISTRAL = checkpoints.MISTRAL | {"sliding_window": 16, "num_hidden_layers": 2}

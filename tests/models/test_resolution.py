@@ -8,7 +8,7 @@ from tests.support import checkpoints as models
 from tests.support.forecasts import DOMYN
 from tests.support.remote_code import add_code
 from vllm_attn_plugin.models.checkpoint import Checkpoint
-from vllm_attn_plugin.models.reference import read_reference
+from vllm_attn_plugin.models.reader import read_reference
 
 transformers = pytest.importorskip("transformers")
 

@@ -75,7 +75,7 @@ def test_a_changed_target_fails_loudly(host, source, complaint):
 
 
 def test_a_lost_module_stops_only_the_model_that_needs_it(configure, monkeypatch):
-    from vllm_attn_plugin.engine.patches.diffusion_gemma_eager import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.diffusion_gemma_eager import PATCH
 
     monkeypatch.setattr(PATCH, "edits", {"vllm.model_executor.models.moved_away": None})
     register()

@@ -22,7 +22,7 @@ class Forecast(NamedTuple):
     platform: str
     name: str
     checkpoint: dict
-    treatments: list  # for each kind of layer, its kernel and then its corrections
+    selections: list  # for each kind of layer, its kernel and then its corrections
     everywhere: bool = True  # False if an older release lacks the model
 
 
@@ -42,10 +42,10 @@ FORECASTS = [
 
 def assert_start_up_follows_forecasts(configure, platform):
     """In a process whose vLLM is on `platform`."""
-    from vllm_attn_plugin.engine.model_rules import layer_kinds
-    from vllm_attn_plugin.engine.selection import treat
+    from tests.support.layers import selections
 
     for forecast in (each for each in FORECASTS if each.platform == platform and each.everywhere):
         config = configure(forecast.checkpoint, dtype="bfloat16")
-        treatments = [treat(config, kind.spec) for kind in layer_kinds(config)]
-        assert [(each.kernel, *each.corrections) for each in treatments] == forecast.treatments, forecast.name
+        assert [(each.kernel, *each.mends) for each in selections(config)] == forecast.selections, (
+            forecast.name
+        )

@@ -84,7 +84,7 @@ def building(config):
 def as_given():
     """Layers that are built meanwhile belong to no model, so nothing is mended."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_attn_plugin.engine.audit._counterpart", lambda *args: None)
+        patch.setattr("vllm_attn_plugin.engine.audit.layer_audit._counterpart", lambda *args: None)
         yield
 
 
@@ -179,3 +179,31 @@ class RealLayer:
 
 def keys(first, last):
     return list(range(first, last + 1))
+
+
+def kinds(config):
+    """The kinds of layer that start-up foretold."""
+    from vllm_attn_plugin.engine.state import forecast_of
+
+    return forecast_of(config).kinds
+
+
+def selections(config):
+    """What start-up selected for each of them."""
+    from vllm_attn_plugin.engine.state import forecast_of
+
+    return list(forecast_of(config).selections.values())
+
+
+def selected_again(config, drafter=False):
+    """What layers of those kinds would get if they were built now."""
+    from vllm_attn_plugin.engine.selection.selector import select
+
+    return [select(config, kind.spec, drafter) for kind in kinds(config)]
+
+
+def on_another_platform(monkeypatch):
+    """`auto` leaves the layers of later configurations to the engine, as it does on CUDA."""
+    from vllm_attn_plugin.engine import policy
+
+    monkeypatch.setattr(policy, "_host", policy.Policy())

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from vllm_attn_plugin.checks.pages import ShuffledPages
+from vllm_attn_plugin.checks.shuffled_pages import ShuffledPages
 from vllm_attn_plugin.kernels.api import attention
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.cache import quantise
@@ -41,7 +41,7 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     fp8: torch.dtype | None = None
-    # Too large for the dense reference, so a `Trial` compares some of its rows. The next two are for that.
+    # Too large for the dense reference, so only some rows are compared. The next two fields are for that.
     sampled: bool = False
     large_scores: bool = False
     blocks: int | None = None
@@ -52,7 +52,7 @@ class Case:
         return sum(rule.query_len * rule.key_len for rule in self.batch) * self.heads * self.head_size
 
     def scoring(self, device: torch.device) -> Scoring:
-        return trial_scoring(ScoreOptions(self.scale, self.softcap), self.layer(torch.float32, device))
+        return checked_scoring(ScoreOptions(self.scale, self.softcap), self.layer(torch.float32, device))
 
     def layer(self, dtype: torch.dtype, device: torch.device) -> LayerShape:
         kv_dtype = self.fp8 or dtype
@@ -62,9 +62,9 @@ class Case:
             device, dtype, kv_dtype, *heads, block_size, self.softcap is not None, self.sinks, self.alibi
         )
 
-    def refusal(self, kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | None:
+    def unsupported(self, kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | None:
         layer = self.layer(dtype, device)
-        return kernel.refusal(layer, layer.features | HostBatch.of(self.batch).features)
+        return kernel.unsupported(layer, layer.features | HostBatch.of(self.batch).features)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def lay_out(
     return key, value, table
 
 
-def trial_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
+def checked_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
     """The layer's own scale and cap, with sinks, slopes and fp8 scales that are sure to show.
 
     A compiled kernel has a program for each type of argument, so they take the types of those in `served`.

@@ -27,7 +27,7 @@ class Verdict(StrEnum):
     NOT_RUN = "not_run"
 
 
-class LayerRoute(NamedTuple):
+class RouteRow(NamedTuple):
     """One layer in one worker. Layers that differ only in `layer` and `rank` share a row of the table."""
 
     layer: str
@@ -41,7 +41,7 @@ class LayerRoute(NamedTuple):
     rank: int = 0
 
     @classmethod
-    def of(cls, layer: str, kind: str, route: Route, checked: bool, reason: str = "") -> "LayerRoute":
+    def of(cls, layer: str, kind: str, route: Route, checked: bool, reason: str = "") -> "RouteRow":
         """For a layer on one of our kernels. `checked` says whether the self-check made `route`."""
         verdict = Verdict.FAILED if route.failed else Verdict.PASSED if checked else Verdict.NOT_RUN
         asked = route.asked.name if route.cause else None
@@ -49,7 +49,7 @@ class LayerRoute(NamedTuple):
 
 
 def stock(backend: str) -> str:
-    """How `LayerRoute.kernel` names a backend of the engine's own."""
+    """How `RouteRow.kernel` names a backend of the engine's own."""
     return f"stock:{backend}"
 
 
@@ -67,7 +67,7 @@ def describe(spec: LayerSpec) -> str:
     return ", ".join(word for word in words if word)
 
 
-def format_table(routes: Sequence[LayerRoute]) -> str:
+def format_table(routes: Sequence[RouteRow]) -> str:
     """One row for each kind of layer and its route, then each distinct reason."""
     rows = [("layers", "attention", "runs on", "self-check", "notes"), *_rows(routes)]
     if not any(row[-1] for row in rows[1:]):
@@ -79,13 +79,13 @@ def format_table(routes: Sequence[LayerRoute]) -> str:
     return "\n".join([*lines, *(f"{kernel}, because {reason}." for kernel, reason in reasons)])
 
 
-def count_layers(routes: Iterable[LayerRoute]) -> int:
+def count_layers(routes: Iterable[RouteRow]) -> int:
     """Ranks that share a layer count it once."""
     return len({route.layer for route in routes})
 
 
-def _rows(routes: Sequence[LayerRoute]) -> Iterator[tuple[str, ...]]:
-    groups: dict[LayerRoute, list[LayerRoute]] = defaultdict(list)
+def _rows(routes: Sequence[RouteRow]) -> Iterator[tuple[str, ...]]:
+    groups: dict[RouteRow, list[RouteRow]] = defaultdict(list)
     for route in routes:
         groups[route._replace(layer="", rank=0, reason="")].append(route)
     for row, members in groups.items():

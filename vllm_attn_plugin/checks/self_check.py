@@ -7,13 +7,13 @@ from functools import partial
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.case import trial_scoring
+from vllm_attn_plugin.checks.case import checked_scoring
+from vllm_attn_plugin.checks.kernel_check import Caches, KernelCheck
 from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.limits import Limits
-from vllm_attn_plugin.checks.trial import Caches, Trial
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.liveness import require_live
-from vllm_attn_plugin.kernels.route import Fault, Route, choose_route, warn_once
+from vllm_attn_plugin.kernels.route import Route, RuledOut, choose_route, warn_once
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 from vllm_attn_plugin.visibility.batch import HostBatch
@@ -29,10 +29,8 @@ _SMALL_LIMITS = Limits(rows=600, keys=4200)
 class SelfCheck:
     """What one engine has found out about its kernels. Nothing that passed is run twice."""
 
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[RuledOut, ...] = ()
     passed: set[tuple] = field(default_factory=set)
-    # For each stock layer that the start-up probe ran on, whether it was right.
-    probed: dict[str, bool] = field(default_factory=dict)
     _settled: set[tuple] = field(default_factory=set)
 
     def route(
@@ -55,10 +53,15 @@ class SelfCheck:
         if settings.self_check() and (*question, self.faults) not in self._settled:
             # Models are built under a default device, which may even be `meta`.
             with torch.device("cpu"), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                trial = partial(
-                    Trial, layer=shape, scoring=trial_scoring(spec.scores, shape, served), caches=caches
+                kernel_check = partial(
+                    KernelCheck,
+                    layer=shape,
+                    scoring=checked_scoring(spec.scores, shape, served),
+                    caches=caches,
                 )
-                while fault := next(self._new_faults(kernel, spec, shape, strict, limits, trial), None):
+                while fault := next(
+                    self._new_faults(kernel, spec, shape, strict, limits, kernel_check), None
+                ):
                     self.faults += (fault,)
             self._settled.add((*question, self.faults))
             if limits.blocks:
@@ -72,8 +75,8 @@ class SelfCheck:
         shape: LayerShape,
         strict: bool,
         limits: Limits,
-        trial_of: Callable[..., Trial],
-    ) -> Iterator[Fault]:
+        check_of: Callable[..., KernelCheck],
+    ) -> Iterator[RuledOut]:
         small = list(small_cases(spec.mask, shape.block_size, limits.packs_more_keys))
         for case in dict.fromkeys([*small, *large_cases(spec.mask, shape.block_size, limits)]):
             features = shape.features | HostBatch.of(case.batch).features
@@ -81,10 +84,10 @@ class SelfCheck:
             question = (route.kernel, route.cache_writer, shape, spec.scores, case)
             if question in self.passed or (case not in small and runs_in_python(route.kernel, shape.device)):
                 continue
-            trial = trial_of(case, writer=route.cache_writer)
+            kernel_check = check_of(case, writer=route.cache_writer)
             for suspect, test in (
-                (route.cache_writer, trial.wrong_write),
-                (route.kernel, partial(trial.wrong_result, route.kernel)),
+                (route.cache_writer, kernel_check.wrong_write),
+                (route.kernel, partial(kernel_check.wrong_result, route.kernel)),
             ):
                 try:
                     wrong = test()
@@ -96,7 +99,7 @@ class SelfCheck:
                     require_live(shape.device, error)
                     wrong = f"under the rule '{case.topic}' it raised {type(error).__name__}: {error}"
                 if wrong:
-                    yield Fault(suspect, shape, f"it failed its self-check on {shape}: {wrong}")
+                    yield RuledOut(suspect, shape, f"it failed its self-check on {shape}: {wrong}")
                     return
             else:
                 self.passed.add(question)

@@ -7,12 +7,12 @@ from operator import index
 import torch
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.route_table import LayerRoute
+from vllm_attn_plugin.checks.route_table import RouteRow
 from vllm_attn_plugin.diffusion.dense import attend_densely
 from vllm_attn_plugin.diffusion.lowering import Planned
 from vllm_attn_plugin.diffusion.masks import ALL_KEYS, DenseMask, inspect_mask
-from vllm_attn_plugin.diffusion.model import Layer, Model
 from vllm_attn_plugin.diffusion.rule import Rows, Rule
+from vllm_attn_plugin.diffusion.shared import Layer, SharedState
 from vllm_attn_plugin.kernels.arguments import check_tensors
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import Cause, report_fallback
@@ -54,7 +54,7 @@ def diffusion_attention(
         cu_seqlens: The cumulative query and key lengths of documents packed into one sample.
         valid_keys: The number of keys before the padding.
     """
-    shape, step = _shape(query, key, value), layer.model.enter(layer)
+    shape, step = _shape(query, key, value), layer.shared.enter(layer)
     tensors = [tensor for tensor in (mask, *(cu_seqlens or ())) if tensor is not None]
     if tensors and is_capturing(query.device):
         raise NotImplementedError(
@@ -73,13 +73,13 @@ def diffusion_attention(
     if query.numel() == 0 or key.numel() == 0:
         return query.new_zeros(query.shape)
 
-    prepare = partial(_prepare, layer.model, rule, shape, mask, cu_seqlens)
+    prepare = partial(_prepare, layer.shared, rule, shape, mask, cu_seqlens)
     attend = partial(_attend, layer, reason, query, key, value)
     return step.run((rule, shape), tensors, prepare, attend) if tensors else attend(prepare())
 
 
 def _prepare(
-    model: Model,
+    shared: SharedState,
     rule: Rule,
     shape: LayerShape,
     mask: torch.Tensor | None,
@@ -89,11 +89,11 @@ def _prepare(
         rule = rule._replace(documents=tuple(map(_on_host, cu_seqlens)))
     verdict = ALL_KEYS if mask is None else inspect_mask(mask, rule, shape.num_heads, shape.dtype)
     if isinstance(verdict, DenseMask):
-        report_fallback(DENSE_COST, DENSE, model.router.strict)
+        report_fallback(DENSE_COST, DENSE, shared.routes.strict)
         return verdict
-    planned = model.lower(rule, verdict, shape)
+    planned = shared.lower(rule, verdict, shape)
     if is_capturing(shape.device):
-        model.captured[id(planned.lowering)] = planned.lowering
+        shared.captured[id(planned.lowering)] = planned.lowering
     return planned
 
 
@@ -108,7 +108,7 @@ def _attend(
     if isinstance(work, DenseMask):
         kind = f"dense mask, {query.shape[2]}/{key.shape[2]} heads of {query.shape[3]}"
         layer.report(
-            LayerRoute("", kind, DENSE, asked=layer.model.router.kernel.name, cause=Cause.UNSUPPORTED)
+            RouteRow("", kind, DENSE, asked=layer.shared.routes.kernel.name, cause=Cause.UNSUPPORTED)
         )
         return attend_densely(query, key, value, work, layer.scale)
     if work.route is not None:

@@ -7,7 +7,7 @@ from vllm_omni.diffusion.attention.backends.flash_attn import FlashAttentionBack
 from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.diffusion import choice
+from vllm_attn_plugin.diffusion import selection
 from vllm_attn_plugin.diffusion.impl import DiffusionImpl, UnquantisedImpl, has_paged_kv
 
 
@@ -66,9 +66,9 @@ class MendedSDPABackend(SDPABackend):
 
 
 def __getattr__(name: str) -> type[FlashAttentionBackend]:
-    if f"{__name__}.{name}" != choice.SLOT_PATH:
+    if f"{__name__}.{name}" != selection.SLOT_PATH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    chosen = choice.choose()
+    chosen = selection.select()
     if chosen.kernel is None:
         return FlashAttentionBackend
     if not chosen.keeps_stock:

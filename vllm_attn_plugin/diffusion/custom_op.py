@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
-from vllm_attn_plugin.diffusion.model import Layer
+from vllm_attn_plugin.diffusion.shared import Layer
 
 
 def traceable_attention(

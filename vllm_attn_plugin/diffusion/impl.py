@@ -11,13 +11,13 @@ from vllm_omni.diffusion.config import get_current_diffusion_config_or_none
 from vllm_omni.diffusion.diffusion_kv.config import DiffusionKVCacheMode
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.checks.route_table import LayerRoute, stock
-from vllm_attn_plugin.diffusion import choice
+from vllm_attn_plugin.checks.route_table import RouteRow, stock
+from vllm_attn_plugin.diffusion import selection
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
 from vllm_attn_plugin.diffusion.call import Call
+from vllm_attn_plugin.diffusion.current_engine import current_shared_state
 from vllm_attn_plugin.diffusion.custom_op import traceable_attention
 from vllm_attn_plugin.diffusion.drift import Drift
-from vllm_attn_plugin.diffusion.engines import current_model
 from vllm_attn_plugin.diffusion.stock import LASER, MindIE, NpuSdpa, Stock, XpuFlash
 from vllm_attn_plugin.kernels.route import Cause, get_kernel, report_fallback, warn_once
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape
@@ -41,38 +41,38 @@ class DiffusionImpl(FlashAttentionImpl):
     ) -> None:
         scale = head_size**-0.5 if softmax_scale is None else float(softmax_scale)
         super().__init__(num_heads, head_size, scale, causal, num_kv_heads, *args, **kwargs)
-        config, chosen = get_current_diffusion_config_or_none(), choice.choose()
+        config, chosen = get_current_diffusion_config_or_none(), selection.select()
         if getattr(config, "diffusion_kv_mode", None) is DiffusionKVCacheMode.PAGED_SCHEDULER:
             _require_paged_kv()
         self.kernel, self._reason = get_kernel(str(chosen.kernel)), chosen.reason
         self._drift = Drift()
-        self.layer = current_model(self.kernel, settings.strict()).new_layer(scale)
+        self.layer = current_shared_state(self.kernel, settings.strict()).new_layer(scale)
 
         dtype = getattr(config, "dtype", torch.get_default_dtype())
         heads = (num_heads, num_kv_heads or num_heads, head_size, head_size)
-        shape = LayerShape(choice.device(), dtype, dtype, *heads, block_size=None)
+        shape = LayerShape(selection.device(), dtype, dtype, *heads, block_size=None)
         self._heads = f"{shape.num_heads}/{shape.num_kv_heads} heads of {head_size}"
         self._sdpa = NpuSdpa(SDPAImpl(num_heads, head_size, scale, causal))
         self.stock = self._stock(shape) if chosen.keeps_stock else None
         if self.stock is not None:
             server = stock(self.stock.name)
-            self.layer.report(LayerRoute("", f"other calls, {self._heads}", server, mends=self.stock.mends))
+            self.layer.report(RouteRow("", f"other calls, {self._heads}", server, mends=self.stock.mends))
         if (
-            choice.platform_name() == "npu"
-            and os.environ.get(choice.MINDIE_VARIABLE)
-            and not choice.has_mindie()
+            selection.platform_name() == "npu"
+            and os.environ.get(selection.MINDIE_VARIABLE)
+            and not selection.has_mindie()
         ):
-            warn_once(f"{choice.MINDIE_VARIABLE} has no effect, because MindIE-SD is not installed.")
+            warn_once(f"{selection.MINDIE_VARIABLE} has no effect, because MindIE-SD is not installed.")
         # Otherwise the first call that reaches the kernel checks it. Under `auto`, none may ever come.
         if (
             config is not None
             and dtype in FLOAT_DTYPES
             and (not self.stock or self.stock.always_fails(dtype))
         ):
-            self.layer.model.router.check(shape, causal)
+            self.layer.shared.routes.check(shape, causal)
 
     def _stock(self, shape: LayerShape) -> Stock:
-        if choice.platform_name() == "npu" and not choice.has_mindie():
+        if selection.platform_name() == "npu" and not selection.has_mindie():
             return self._sdpa
         flash = FlashAttentionImpl(
             shape.num_heads,
@@ -82,7 +82,7 @@ class DiffusionImpl(FlashAttentionImpl):
             qkv_layout=self.qkv_layout,
             role="cross" if self.is_cross_attn else "self",
         )
-        return (MindIE if choice.platform_name() == "npu" else XpuFlash)(flash, shape)
+        return (MindIE if selection.platform_name() == "npu" else XpuFlash)(flash, shape)
 
     def forward(
         self,
@@ -105,7 +105,7 @@ class DiffusionImpl(FlashAttentionImpl):
             return self._on_kernel(call, reason)
         assert self.stock is not None
         if not torch.compiler.is_compiling():
-            self.layer.model.enter(self.layer)
+            self.layer.shared.enter(self.layer)
         if not self.stock.drops_mask(call):
             return self.stock.attend(call, attn_metadata)
         if not torch.compiler.is_compiling():
@@ -128,7 +128,7 @@ class DiffusionImpl(FlashAttentionImpl):
         # SDPA is fused too, and no setting would keep the laser for the rest, so strict mode allows this.
         report_fallback(f"MindIE-SD's {LASER} would ignore this attn_mask", NpuSdpa.name, strict=False)
         kind, server = f"masked, {self._heads}", stock(NpuSdpa.name)
-        self.layer.report(LayerRoute("", kind, server, asked=LASER, cause=Cause.UNSUPPORTED))
+        self.layer.report(RouteRow("", kind, server, asked=LASER, cause=Cause.UNSUPPORTED))
 
 
 class UnquantisedImpl(DiffusionImpl):
@@ -137,7 +137,7 @@ class UnquantisedImpl(DiffusionImpl):
 
 def has_paged_kv() -> bool:
     """Paged layers run on vLLM's own flash backend, which the CPU lacks and a named kernel rules out."""
-    return settings.backend() == settings.AUTO and choice.platform_name() != "unspecified"
+    return settings.backend() == settings.AUTO and selection.platform_name() != "unspecified"
 
 
 def _require_paged_kv() -> None:

@@ -9,7 +9,7 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.checks.limits import Limits
-from vllm_attn_plugin.checks.route_table import LayerRoute, describe
+from vllm_attn_plugin.checks.route_table import RouteRow, describe
 from vllm_attn_plugin.checks.self_check import SelfCheck
 from vllm_attn_plugin.diffusion.masks import ALL_KEYS, KeptKeys
 from vllm_attn_plugin.diffusion.rule import Rule
@@ -29,11 +29,11 @@ BIDIRECTIONAL, CAUSAL, SPANS = MaskRule(Direction.BIDIRECTIONAL), MaskRule(), Ma
 
 class Planned(NamedTuple):
     lowering: Lowering
-    route: LayerRoute | None  # None if no kernel runs
+    route: RouteRow | None  # None if no kernel runs
 
 
 @dataclass(frozen=True)
-class Router:
+class Routes:
     """One engine's way to its kernel, with what the self-check has found."""
 
     kernel: Kernel
@@ -46,7 +46,7 @@ class Router:
         A rule that the kernel refuses is reported now only if it is the layer's own: others may never come.
         """
         for form, mask in product((layer, self.paged(layer)), (BIDIRECTIONAL, CAUSAL, SPANS)):
-            if not self.kernel.refusal(form, mask.features):
+            if not self.kernel.unsupported(form, mask.features):
                 self._route(LayerSpec.of(form, mask), layer.device)
         self._route(LayerSpec.of(layer, CAUSAL if causal else BIDIRECTIONAL), layer.device)
 
@@ -55,7 +55,7 @@ class Router:
         direction = Direction(tuple(each for each in Direction.BY_STEP.value if each in batch.features))
         spec = LayerSpec.of(layer, MaskRule(direction, spans=Feature.SPANS in batch.features))
         route = self._route(spec, layer.device)
-        row = LayerRoute.of("", describe(spec), route, settings.self_check())
+        row = RouteRow.of("", describe(spec), route, settings.self_check())
         return Planned(route.lower(batch, layer, table), row)
 
     def paged(self, layer: LayerShape) -> LayerShape:
@@ -67,10 +67,10 @@ class Router:
         )
 
 
-def lower(router: Router, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Planned:
+def lower(routes: Routes, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Planned:
     """For the samples' rows and keys laid end to end. `layer` is packed."""
     if kept == ALL_KEYS and rule.is_whole:
-        return router.plan(rule.batch(rule.query_len), layer)
+        return routes.plan(rule.batch(rule.query_len), layer)
 
     total = rule.samples * rule.key_len
     keep = np.ones(total, np.bool_) if kept.flags is None else np.frombuffer(kept.flags, np.bool_)
@@ -89,14 +89,14 @@ def lower(router: Router, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Plan
 
     batch = _sequences(seen, starts_group)
     if len(batch) == len(group_rows):
-        inner, route = router.plan(batch, layer)
+        inner, route = routes.plan(batch, layer)
         return Planned(Rearranged(select, inner), route)
     # Sequences share their group's keys, which only pages can express.
     groups = HostBatch.uniform(np.zeros_like(group_keys), group_keys, causal=False)
-    pages = ScratchPages.of(groups, router.kernel.preferred_block_size, layer.device)
+    pages = ScratchPages.of(groups, routes.kernel.preferred_block_size, layer.device)
     group = np.cumsum(starts_group)[batch.query_starts[:-1]] - 1
     table = pages.block_table.index_select(0, to_device(group, layer.device))
-    inner, route = router.plan(batch, router.paged(layer), table)
+    inner, route = routes.plan(batch, routes.paged(layer), table)
     return Planned(Rearranged(select, Rearranged(pages, inner)), route)
 
 

@@ -16,16 +16,16 @@ from vllm_attn_plugin.diffusion.masks import unexpanded
 Answer = TypeVar("Answer")
 
 
-class Reading(NamedTuple):
+class Remembered(NamedTuple):
     answer: Any
     copies: list[torch.Tensor]
     steady: bool  # no layer has yet brought other values
 
 
 @dataclass
-class Step:
+class DiffusionStep:
     layers: set[str] = field(default_factory=set)  # those that have run
-    readings: dict[Hashable, Reading] = field(default_factory=dict)
+    readings: dict[Hashable, Remembered] = field(default_factory=dict)
 
     def run(
         self,
@@ -47,7 +47,7 @@ class Step:
                 return attend(known.answer) if result is None else result
         answer = read()
         copies = [each.clone(memory_format=torch.contiguous_format) for each in values]
-        self.readings[key] = Reading(answer, copies, steady=known is None)
+        self.readings[key] = Remembered(answer, copies, steady=known is None)
         return attend(answer)
 
 

@@ -16,7 +16,7 @@ from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
 from vllm_omni.diffusion.attention.backends.utils import fa
 
 from vllm_attn_plugin.diffusion.call import Call
-from vllm_attn_plugin.diffusion.choice import MINDIE_VARIABLE
+from vllm_attn_plugin.diffusion.selection import MINDIE_VARIABLE
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu import inventory

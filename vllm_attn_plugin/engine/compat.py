@@ -1,7 +1,7 @@
-"""The differences between vLLM 0.23 and 0.36, told apart by what the engine offers.
+"""What the plugin needs from vLLM, and the differences between its releases that several modules meet.
 
-Version strings decide nothing: builds from source carry meaningless ones. This module imports no vLLM
-at its top, so it can still describe an engine that lacks what the rest of the plugin imports.
+Version strings decide nothing here: builds from source carry meaningless ones. This module imports no
+vLLM at its top, so it can still describe an engine that lacks what the rest of the plugin imports.
 """
 
 import inspect
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from importlib import metadata
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_attn_plugin import settings
@@ -31,9 +32,9 @@ class UnsupportedEngineError(RuntimeError):
     """The installed vLLM lacks something that the plugin needs."""
 
 
-def unsupported_engine(api: Iterable[str] | None = None, purpose: str = "run") -> str | None:
-    """What to tell the user if the engine lacks part of `api`, by default all that this platform needs."""
-    if not (missing := [gap for gap in map(_gap, _platform_api() if api is None else api) if gap]):
+def unsupported_engine(api: Iterable[str], purpose: str = "run") -> str | None:
+    """What to tell the user if the engine lacks part of `api`. None if it has it all."""
+    if not (missing := [gap for gap in map(_gap, api) if gap]):
         return None
     return (
         f"vllm-attn-plugin cannot {purpose} with this vLLM, which lacks {', '.join(missing)}. "
@@ -43,14 +44,9 @@ def unsupported_engine(api: Iterable[str] | None = None, purpose: str = "run") -
     )
 
 
-def _platform_api() -> tuple[str, ...]:
-    return ENGINE_API if _is_ascend() else (*ENGINE_API, *ALLOCATOR_API)
-
-
-def _is_ascend() -> bool:
-    from vllm.platforms import current_platform
-
-    return current_platform.device_name == "npu"
+def require(api: Iterable[str], purpose: str = "run") -> None:
+    if problem := unsupported_engine(api, purpose):
+        raise UnsupportedEngineError(problem)
 
 
 def _gap(path: str) -> str | None:
@@ -92,14 +88,9 @@ def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
 
 
 def share_spans_with_text_model(model_config: Any) -> None:
-    """vLLM builds the text model under the text's configuration, and 0.23 reads the flag afresh from that."""
+    """Copy the flag for spans to the text's configuration, from which vLLM 0.23 reads it afresh."""
     if not hasattr(model_config.hf_text_config, "is_mm_prefix_lm"):
         model_config.hf_text_config.is_mm_prefix_lm = True
-
-
-def takes_prompt_spans(config: Any) -> bool:
-    """Whether the runner can be given a whole prompt as a span. Of the V1 runners, only vllm-ascend's can."""
-    return getattr(config, "use_v2_model_runner", True) or _is_ascend()
 
 
 def layers_opt_out_of_spans() -> bool:
@@ -124,8 +115,14 @@ def flags_encoder_layers_causal() -> bool:
     """
     from vllm.model_executor.layers.attention import Attention
 
-    cache_spec = getattr(Attention, "get_kv_cache_spec", None)
-    return cache_spec is None or "ENCODER_ONLY" in inspect.unwrap(cache_spec).__code__.co_names
+    layer = SimpleNamespace(attn_type="encoder_only")
+    try:
+        Attention.get_kv_cache_spec(layer, SimpleNamespace(cache_config=SimpleNamespace(block_size=1)))
+    except AssertionError:  # it takes only decoders
+        return False
+    except AttributeError:  # it asks for more than this stand-in has, so it did not rule the layer out
+        pass
+    return True
 
 
 def takes_scale_as_it_runs() -> bool:
@@ -135,7 +132,7 @@ def takes_scale_as_it_runs() -> bool:
 
 
 def with_cross_bounds(common: Any) -> Any:
-    """Before 0.30, cross attention's `seq_lens_cpu_upper_bound` stays the decoder's."""
+    """`common`, with the encoder's lengths as cross attention's bounds. vLLM 0.23 leaves the decoder's."""
     if common.seq_lens is not common.encoder_seq_lens:
         return common
     from vllm.v1.attention.backend import CommonAttentionMetadata

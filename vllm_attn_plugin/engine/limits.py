@@ -17,7 +17,7 @@ def limits_of(config: VllmConfig, blocks: int | None = None) -> Limits:
 
 
 def scratch_limits(config: VllmConfig, shape: LayerShape) -> Limits:
-    """With as many blocks as the real cache will have, if half of the free memory holds one layer's."""
+    """The self-check's limits, with as many blocks as the real cache, or as fit in half the free memory."""
     limits, cache = limits_of(config), config.cache_config
     if shape.block_size is None:
         return limits

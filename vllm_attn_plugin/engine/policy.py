@@ -1,19 +1,17 @@
-"""What the plugin does on the platform that vLLM runs on. Each folder of `platforms/` has a subclass."""
+"""The engine's one interface to a platform. Each folder of `platforms/` has a subclass of `Policy`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from pkgutil import resolve_name
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
+from typing import Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from vllm_attn_plugin.engine.model_rules import layer_kinds
-from vllm_attn_plugin.engine.record import BuiltLayer
-from vllm_attn_plugin.engine.treatment import Treatment
-from vllm_attn_plugin.kernels.route import Choice, get_kernel
+from vllm_attn_plugin.engine.compat import ALLOCATOR_API
+from vllm_attn_plugin.engine.layers import BuiltLayer, Selection
+from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
 
@@ -21,51 +19,75 @@ from vllm_attn_plugin.models.spec import LayerSpec
 KVCache = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
 
 _TOKEN_MAJOR = (0, 2, 1, 3)
-_ASCEND_PLATFORM = "vllm_ascend.platform.NPUPlatform"
-_assumed: ContextVar[str | None] = ContextVar("assumed_platform", default=None)
 
 
 class Policy:
-    """A platform whose own backends `auto` leaves alone. Those that we serve override the methods."""
+    """A platform whose stock backends `auto` leaves alone, such as CUDA."""
 
-    # The module that defines `TorchBackend` and its like, as this platform's runner needs them.
-    backends = "vllm_attn_plugin.engine.backend"
-    # The names of the refusals in `problems`, and what goes wrong without each.
-    refusals: ClassVar[dict[str, str]] = {}
+    backend_class = "vllm_attn_plugin.engine.backend.classes.{}Backend"  # takes a kernel's name
+    engine_api: ClassVar[tuple[str, ...]] = ALLOCATOR_API  # what vLLM must have, beyond `compat.ENGINE_API`
     packages: ClassVar[tuple[str, ...]] = ("vllm",)  # whose releases our rules depend on
+    # Packages of patches: those for every process, and those that a worker installs itself.
+    patches: ClassVar[tuple[str, ...]] = ()
+    worker_patches: ClassVar[tuple[str, ...]] = ()
+    # This policy's names for `VLLM_ATTN_PLUGIN_SKIP`, and what goes wrong without each.
+    skippable: ClassVar[dict[str, str]] = {}
     has_stock_backend = True
-    takes_drafters = True  # whether a kernel that is named serves a drafter's layers too
+    replaces_drafters = True  # whether a kernel that the user names serves a drafter's layers too
+    slot_dtype = torch.int64
 
-    def install_patches(self) -> None:
-        """Those that this platform needs in every process. Safe to repeat."""
+    @property
+    def device(self) -> torch.device:
+        return torch.device(current_platform.device_type)
+
+    def unavailable(self, kernel: str) -> str | None:
+        """Why this kernel cannot run on the platform at all, or None."""
+        return get_kernel(kernel).unavailable(self.device)
 
     def backend_path(self, kernel: str) -> str:
-        return f"{self.backends}.{kernel.title()}Backend"
+        return self.backend_class.format(kernel.title())
 
-    def choose(self, config: VllmConfig) -> Choice:
-        """What `auto` means for the whole model: the kernel of its first layer that leaves stock."""
-        treatments = [self.treat(config, kind.spec) for kind in layer_kinds(config)]
-        notable = sorted(treatments, key=lambda each: (each.kernel is None, not each.corrections))
-        if not notable:
-            return Choice(None, "this model has no dense attention layer")
-        return Choice(notable[0].kernel, notable[0].reason)
+    # Selection. None of it may need the device or its vendor's package, which `explain` lacks.
 
-    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
-        """What `auto` means for one layer. It needs neither the device nor its vendor's package."""
-        return Treatment(None, "auto leaves this platform to its own backends")
+    def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
+        """What `auto` gives one layer."""
+        return Selection(None, "auto leaves this platform to its own backends")
+
+    def select_model(self, selections: Iterable[Selection]) -> Selection:
+        """What `auto` gives the whole model: as for its first layer that is replaced, or else mended."""
+        none = Selection(None, "this model has no dense attention layer")
+        return min(selections, key=lambda each: (each.kernel is None, not each.mends), default=none)
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         """The stock backend's features that naming this kernel costs."""
         has_graphs = self.has_stock_backend and not config.model_config.enforce_eager
         return ("full graphs",) if has_graphs and not get_kernel(kernel).replays_in_graphs else ()
 
-    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
-        """Why this platform cannot serve the model as chosen, each with its cure."""
+    def takes_prompt_spans(self, config: VllmConfig) -> bool:
+        """Whether the model runner can be given a whole prompt as a span."""
+        return getattr(config, "use_v2_model_runner", True)
+
+    def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
+        """Why this platform cannot serve the model as selected, each with its cure."""
         yield from ()
 
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
-        """As `problems`, for what shows only once a layer has the backend of this name."""
+        """Why it cannot serve a layer that vLLM has built, and given the backend of this name."""
         yield from ()
+
+    # Stages of start-up that only some platforms hook. See `lifecycle.py`.
+
+    def check_config(self, config: VllmConfig, vendor_check: Callable[[], None]) -> None:
+        """Run the vendor's own check of the configuration, with whatever must come before and after."""
+        vendor_check()
+
+    def device_ready(self, config: VllmConfig, device: torch.device) -> None:
+        """A worker has its device, and has not yet measured its memory."""
+
+    def before_cache(self, config: VllmConfig, device: torch.device) -> None:
+        """A worker has its weights, and is about to allocate the KV cache."""
+
+    # For the self-check and the probe.
 
     def scratch_cache(self, config: VllmConfig, shape: LayerShape, blocks: int) -> KVCache:
         """A zeroed KV cache, shaped and strided as this platform's allocator would hand it to the layer."""
@@ -76,39 +98,25 @@ class Policy:
         )
         return torch.empty_permuted(size, order, dtype=shape.kv_dtype, device=shape.device).zero_()
 
-
-def policy_for(platform: str) -> Policy:
-    if platform == "cuda":
-        return Policy()
-    return resolve_name(f"vllm_attn_plugin.platforms.{platform}.policy.{platform.title()}Policy")()
+    def build_metadata(self, config: VllmConfig, builder: Any, layer: Any, step: dict[str, Any]) -> Any:
+        """Call a layer's builder as the runner would. `step` holds fields of `CommonAttentionMetadata`."""
+        return builder.build(0, instance_of(CommonAttentionMetadata, step))
 
 
-@contextmanager
-def assuming(platform: str | None) -> Iterator[None]:
-    """Decide as on `platform`, with its kernels installed, whatever this host is. It is for `explain`."""
-    token = _assumed.set(platform)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
+def instance_of(metadata_class: type, step: dict[str, Any]) -> Any:
+    """A metadata object from `step`, without the fields that this release lacks."""
+    known = {field.name for field in fields(metadata_class)}
+    return metadata_class(**{name: value for name, value in step.items() if name in known})
 
 
-def assumed_platform() -> str | None:
-    return _assumed.get()
+# A process has one platform. `entry_points.register` says which.
+_host = Policy()
 
 
-def target_device() -> torch.device:
-    """The kind of device for which decisions are made. Without torch-npu, torch has no name for an NPU."""
-    name = assumed_platform() or current_platform.device_type
-    return torch.device("meta" if name == "ascend" else name)
+def host_policy() -> Policy:
+    return _host
 
 
-def current_policy() -> Policy:
-    """Our platforms name their policy in `plugin_policy`. vllm-ascend's is known by its own name."""
-    if name := assumed_platform():
-        return policy_for(name)
-    platform = type(current_platform)
-    if any(f"{base.__module__}.{base.__name__}" == _ASCEND_PLATFORM for base in platform.__mro__):
-        return policy_for("ascend")
-    path = getattr(platform, "plugin_policy", None)
-    return resolve_name(path)() if path else Policy()
+def set_host_policy(policy: Policy) -> None:
+    global _host
+    _host = policy

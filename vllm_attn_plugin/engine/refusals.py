@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.log import logger
 
-# What goes wrong without each. A platform's own are in its policy.
+# What goes wrong without each. A platform's own are in `Policy.skippable`.
 REFUSALS = {
     "sharded_encoder": "Each rank sees only its shard of a bidirectional sequence",
     "context_parallelism": "A kernel of the plugin sees only one rank's keys",
@@ -19,7 +19,7 @@ REFUSALS = {
     "prompt_runner": "A bidirectional prompt runs causal",
     "shared_encoder_keys": "A bidirectional model whose layers share keys runs causal",
     "dual_chunks": "Beyond its first chunk, the model sees positions that it was not trained on",
-    "unlike_reference": "A difference from the reference that has no mend is served",
+    "unlike_reference": "A mismatch with the reference that has no mend is served",
     "unchecked": "Strict mode serves a model that was not compared with its reference",
     "unfinished_reading": "A replica that could not read the reference serves without its mends",
     "untested_release": "On an engine that was never tested, a rule that nothing has proved is served",

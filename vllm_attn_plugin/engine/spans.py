@@ -10,7 +10,6 @@ from vllm_attn_plugin.engine.compat import largest_inputs
 # On a model or its config, this only stops the runner from discarding spans longer than the window.
 # Whether a layer clamps them is that layer's own attribute.
 _KEEP_LONG_SPANS = "mm_prefix_clamp_sliding_window"
-_PROMPT_SPANS = "_vllm_attn_plugin_prompt_spans"
 # The cure for any fault that needs an image.
 TEXT_ONLY = "serve text alone with --language-model-only"
 
@@ -21,14 +20,6 @@ def keeps_long_spans(model_or_config: Any) -> bool:
 
 def keep_long_spans(model: ModelConfig) -> None:
     setattr(model.hf_text_config, _KEEP_LONG_SPANS, True)
-
-
-def runs_prompt_as_span(model: ModelConfig) -> bool:
-    return vars(model).get(_PROMPT_SPANS, False)
-
-
-def run_prompt_as_span(model: ModelConfig) -> None:
-    vars(model)[_PROMPT_SPANS] = True
 
 
 def has_spans(config: VllmConfig) -> bool:
@@ -46,7 +37,7 @@ def chunk_problems(config: VllmConfig, modality: str, tokens: int) -> Iterator[s
 
 
 def image_tokens(model: ModelConfig) -> int:
-    """How many tokens the largest image takes, or 0 if the model is given none.
+    """How many tokens the largest image takes, or 0 if the model takes no images.
 
     The engine sizes its encoder's budget by the same calls, so an error here would have stopped it too.
     """

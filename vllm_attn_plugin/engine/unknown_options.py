@@ -27,7 +27,7 @@ STEP_FIELDS = frozenset(
 
 
 def refuse_layer_options(construct: Callable[..., None], arguments: dict[str, Any]) -> None:
-    """For a layer on one of our backends, from the arguments of its constructor."""
+    """Refuse a layer on one of our backends if its constructor got an option that we do not know."""
     parameters = inspect.signature(construct).parameters
     defaults = {
         name: parameters[name].default for name in arguments.keys() & parameters.keys() - _LAYER_OPTIONS
@@ -36,14 +36,14 @@ def refuse_layer_options(construct: Callable[..., None], arguments: dict[str, An
 
 
 def refuse_fields(metadata: Any, known: frozenset[str]) -> None:
-    """For a step's metadata, which is a dataclass."""
+    """Refuse a step's metadata, which is a dataclass, if a field outside `known` is set."""
     if defaults := other_fields(metadata.__class__, known):
         refuse(_problems("metadata field", {name: getattr(metadata, name) for name in defaults}, defaults))
 
 
 @cache
 def other_fields(kind: Any, known: frozenset[str]) -> dict[str, Any]:
-    """With their defaults. A private one is a cache of the others."""
+    """A dataclass's fields outside `known`, with their defaults. Private ones only cache the others."""
     others = (each for each in dataclasses.fields(kind) if each.name not in known and each.name[0] != "_")
     return {
         each.name: each.default_factory() if callable(each.default_factory) else each.default
@@ -52,7 +52,7 @@ def other_fields(kind: Any, known: frozenset[str]) -> dict[str, Any]:
 
 
 def is_set(value: Any, default: Any) -> bool:
-    """A tensor is never compared, which would wait for the device."""
+    """Whether `value` differs from its default. Any tensor does, as comparing would wait for the device."""
     is_plain = isinstance(value, bool | int | float | str | tuple | list | dict)
     return value is not None and value is not default and not (is_plain and value == default)
 

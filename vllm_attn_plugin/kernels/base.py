@@ -26,7 +26,7 @@ class Kernel(ABC):
     # The devices on which `auto` picks this kernel, if it is available and comes first.
     default_on: ClassVar[tuple[str, ...]] = ()
     dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES
-    # What it can never do, each with the reason. Limits that depend on the layer go in `refusal`.
+    # What it can never do, each with the reason. Limits that depend on the layer go in `unsupported`.
     lacks: ClassVar[Mapping[Feature, str]] = {}
     # The cache block size to ask an engine for, and the step between the sizes that suit the kernel.
     preferred_block_size: ClassVar[int] = 64
@@ -37,7 +37,7 @@ class Kernel(ABC):
     replays_any_lengths: ClassVar[bool] = False
     # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
     ignores_unseen_keys: ClassVar[bool] = False
-    # Whether it has limits that no `LayerShape` states, and so a `tensor_refusal`.
+    # Whether it has limits that no `LayerShape` states, and so has `unsupported_tensors`.
     checks_tensors: ClassVar[bool] = False
 
     def __repr__(self) -> str:
@@ -47,7 +47,7 @@ class Kernel(ABC):
     def unavailable(self, device: torch.device) -> str | None:
         """Why this kernel cannot run on `device` at all, or None if it can."""
 
-    def refusal(self, layer: LayerShape, features: Features) -> str | None:
+    def unsupported(self, layer: LayerShape, features: Features) -> str | None:
         """Why this kernel cannot run `features` (the layer's and the batch's) on `layer`, or None."""
         if layer.dtype not in self.dtypes:
             return f"it takes {' and '.join(map(dtype_name, self.dtypes))}, not {dtype_name(layer.dtype)}"
@@ -56,7 +56,7 @@ class Kernel(ABC):
                 return f"it lacks {feature.value}: {reason}"
         return None
 
-    def tensor_refusal(
+    def unsupported_tensors(
         self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
     ) -> str | None:
         """Why it cannot run these with a query of `dtype`, or None."""

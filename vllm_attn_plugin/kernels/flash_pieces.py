@@ -35,12 +35,12 @@ class FlashPiecesKernel(Kernel):
             return "it needs an NVIDIA GPU of compute capability 8.0 or later"
         return None
 
-    def refusal(self, layer: LayerShape, features: Features) -> str | None:
+    def unsupported(self, layer: LayerShape, features: Features) -> str | None:
         if layer.paged:
             return "it takes packed keys alone"
         if layer.head_size % 8 or layer.head_size > 256:
             return f"it takes head sizes in steps of 8 up to 256, not {layer.head_size}"
-        return super().refusal(layer, features)
+        return super().unsupported(layer, features)
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         batch = batch.to_host()

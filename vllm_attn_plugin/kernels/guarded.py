@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
-from vllm_attn_plugin.kernels.route import Cause, Fault, Route, choose_route
+from vllm_attn_plugin.kernels.route import Cause, Route, RuledOut, choose_route
 from vllm_attn_plugin.visibility.device_batch import Batch
 
 
-def around(route: Route, refusal: str) -> Route:
+def around(route: Route, reason: str) -> Route:
     """`route`, without the kernel that was asked for."""
-    faults = (*route.faults, Fault(route.asked, route.shape, refusal, Cause.UNSUPPORTED))
+    faults = (*route.faults, RuledOut(route.asked, route.shape, reason, Cause.UNSUPPORTED))
     return choose_route(route.asked, route.shape, route.features, route.strict, faults)
 
 
@@ -23,20 +23,20 @@ def lower_guarded(route: Route, batch: Batch, block_table: torch.Tensor | None) 
 
 @dataclass(frozen=True, eq=False)
 class Guarded(Lowering):
-    """`usual`, unless its kernel refuses the tensors."""
+    """`usual`, unless its kernel does not support the tensors."""
 
     usual: Lowering
     route: Route = field(repr=False)
     batch: Batch = field(repr=False)
     block_table: torch.Tensor | None = field(repr=False)
-    fallbacks: dict[str, Lowering] = field(default_factory=dict)  # by refusal
+    fallbacks: dict[str, Lowering] = field(default_factory=dict)  # by the reason for each
 
     def run(self, operands: Operands) -> None:
         query, key, value, _, scoring = operands
-        if (refusal := self.route.kernel.tensor_refusal(key, value, scoring.sinks, query.dtype)) is None:
+        if (reason := self.route.kernel.unsupported_tensors(key, value, scoring.sinks, query.dtype)) is None:
             return self.usual.run(operands)
-        if refusal not in self.fallbacks:
-            self.fallbacks[refusal] = around(self.route, refusal).lower(
+        if reason not in self.fallbacks:
+            self.fallbacks[reason] = around(self.route, reason).lower(
                 self.batch, self.route.shape, self.block_table
             )
-        return self.fallbacks[refusal].run(operands)
+        return self.fallbacks[reason].run(operands)

@@ -17,7 +17,7 @@ from vllm_attn_plugin.visibility.pieces import Pieces
 TABLE_ENTRIES, TABLE_ENTRIES_PER_ROW = 2**16, 32
 
 
-class Call(Protocol):
+class PieceCall(Protocol):
     """One call of a vendor's operator, with every argument that layers share."""
 
     def attend(self, operands: Operands) -> torch.Tensor:
@@ -28,12 +28,14 @@ class Call(Protocol):
 class PieceCalls(Lowering):
     """Gives each call its rows of the query, and puts its result in their place."""
 
-    calls: list[tuple[slice | torch.Tensor, Call]]
+    calls: list[tuple[slice | torch.Tensor, PieceCall]]
     has_blind_rows: bool
 
     @classmethod
-    def of(cls, batch: HostBatch, calls: Iterable[tuple[Pieces, Call]], device: torch.device) -> "PieceCalls":
-        placed: list[tuple[slice | torch.Tensor, Call]] = []
+    def of(
+        cls, batch: HostBatch, calls: Iterable[tuple[Pieces, PieceCall]], device: torch.device
+    ) -> "PieceCalls":
+        placed: list[tuple[slice | torch.Tensor, PieceCall]] = []
         covered = 0
         for pieces, call in calls:
             count, first = int(pieces.query_lens.sum()), int(pieces.first_row[0])

@@ -33,14 +33,7 @@ class Cause(StrEnum):
     SELF_CHECK = "self_check"
 
 
-class Choice(NamedTuple):
-    """Who serves a model's layers."""
-
-    kernel: str | None  # None leaves them to the engine's own backend
-    reason: str  # completes "because ..."
-
-
-class Fault(NamedTuple):
+class RuledOut(NamedTuple):
     """What a check found wrong. It rules the kernel out for this shape at any block size."""
 
     kernel: Kernel
@@ -63,7 +56,7 @@ class Route:
     shape: LayerShape
     features: Features
     strict: bool
-    faults: tuple[Fault, ...]
+    faults: tuple[RuledOut, ...]
 
     def lower(self, batch: Batch, shape: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         """One step's work, on the first kernel that can run what this batch needs."""
@@ -93,24 +86,24 @@ class Route:
 
 
 def choose_route(
-    asked: Kernel, shape: LayerShape, features: Features, strict: bool, faults: tuple[Fault, ...] = ()
+    asked: Kernel, shape: LayerShape, features: Features, strict: bool, faults: tuple[RuledOut, ...] = ()
 ) -> Route:
     """To `asked` if it can run `features` on `shape`, or else to the first fallback that can."""
     problems: list[str] = []
     for kernel in _candidates(asked, shape.device):
         fault = _fault(kernel, shape, faults)
-        if (refusal := fault or kernel.refusal(shape, features)) is None:
+        if (limit := fault or kernel.unsupported(shape, features)) is None:
             if reason := " ".join(problems):
                 report_fallback(reason, kernel.name, strict)
             return Route(asked, kernel, reason or None, shape, features, strict, faults)
         if fault or kernel is asked:  # a fallback's limits would only distract
-            problems.append(f"The {kernel.name} kernel cannot run this attention: {refusal}.")
+            problems.append(f"The {kernel.name} kernel cannot run this attention: {limit}.")
     raise RuntimeError(
         f"{' '.join(problems)} No kernel is left. Report this with the output of `vllm-attn verify`."
     )
 
 
-def _fault(kernel: Kernel, shape: LayerShape, faults: tuple[Fault, ...]) -> str | None:
+def _fault(kernel: Kernel, shape: LayerShape, faults: tuple[RuledOut, ...]) -> str | None:
     return next((fault.text for fault in faults if fault.applies_to(kernel, shape)), None)
 
 

@@ -1,7 +1,7 @@
-"""How a layer that the engine built differs from the model's reference, and what would cure that."""
+"""How a layer that the engine built differs from the model's reference, and what would mend that."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import isclose
 from typing import Any
@@ -24,35 +24,33 @@ MENDS = {
 }
 
 
+# A mismatch, its mend and what was not compared go by these names. Any other field goes by its own.
+_NAMES = {"mask.chunk": "chunks", "mask.clamp_spans": "span_clamp", "num_kv_heads": "kv_heads"}
+
+
 @dataclass(frozen=True)
-class Difference:
-    name: str
-    asked: str
+class Mismatch:
+    field: str  # of `LayerSpec`, as `with_fields` names it
+    asked: str  # this and the next are in words
     built: str
-    # The fields of the layer, its mask or its scores that cure it. None where no cure is proven.
-    cure: dict[str, Any] | None = None
+    mend: dict[str, Any] | None = None  # for `with_fields`. None where no mend is proven
+
+    @property
+    def name(self) -> str:
+        return _NAMES.get(self.field, self.field.rpartition(".")[2])
 
     def __str__(self) -> str:
         return f"The model asks for {self.asked}, and vLLM builds {self.built}"
 
-    def cured(self, spec: LayerSpec) -> LayerSpec:
-        if self.name == "kv_heads":
-            return replace(spec, **self.cure or {})
-        if self.name in ("scale", "softcap"):
-            return replace(spec, scores=replace(spec.scores, **self.cure or {}))
-        spec = replace(spec, mask=replace(spec.mask, **self.cure or {}))
-        if self.name != "direction":
-            return spec
-        cached = spec.mask.direction is Direction.CAUSAL
-        mask = replace(spec.mask, spans=spec.mask.spans and cached)
-        return replace(spec, mask=mask, cached=cached, kv_dtype=spec.dtype)
+    def mended(self, spec: LayerSpec) -> LayerSpec:
+        return spec.with_fields(self.mend or {})
 
 
-def differences(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> list[Difference]:
-    """Of the properties that are known."""
+def mismatches(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> list[Mismatch]:
+    """The mismatches in masks and score options, apart from properties that were `not_compared`."""
     found = [*_in_masks(built, reference.spec, max_length), *_in_scores(built, reference)]
     unknown = not_compared(built, reference)
-    return [difference for difference in found if difference.name not in unknown]
+    return [mismatch for mismatch in found if mismatch.name not in unknown]
 
 
 def not_compared(built: LayerSpec, reference: ReferenceLayer) -> tuple[str, ...]:
@@ -68,35 +66,36 @@ def _same_scale(built: float | None, asked: float | None) -> bool:
     return built is None or asked is None or isclose(built, asked, rel_tol=1e-3)
 
 
-def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> Iterator[Difference]:
+def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> Iterator[Mismatch]:
     built, asked = built_spec.mask, asked_spec.mask
     sees_ahead = [mask.direction is Direction.BIDIRECTIONAL for mask in (asked, built)]
     if sees_ahead[0] != sees_ahead[1]:
         words = ["bidirectional attention" if each else "causal attention" for each in sees_ahead]
+        mend = {"mask.direction": asked.direction, "cached": not sees_ahead[0], "kv_dtype": built_spec.dtype}
+        mend |= {"mask.spans": False} if sees_ahead[0] else {}
         # ALiBi defines no bias for later keys, and references and kernels each have their own.
-        cure = None if asked_spec.scores.alibi else {"direction": asked.direction}
-        yield Difference("direction", words[0], words[1], cure)
+        yield Mismatch("mask.direction", words[0], words[1], None if asked_spec.scores.alibi else mend)
     elif asked.bidirectional_prompt != built.bidirectional_prompt:
         words = [
             f"a {'bidirectional' if m.bidirectional_prompt else 'causal'} prompt" for m in (asked, built)
         ]
-        causal = {"direction": Direction.CAUSAL, "bidirectional_prompt": False}
-        yield Difference(
-            "bidirectional_prompt", words[0], words[1], causal if built.bidirectional_prompt else None
+        causal = {"mask.direction": Direction.CAUSAL, "mask.bidirectional_prompt": False}
+        yield Mismatch(
+            "mask.bidirectional_prompt", words[0], words[1], causal if built.bidirectional_prompt else None
         )
-    for name, field in (("window", "window"), ("chunks", "chunk")):
-        sizes = [getattr(mask, field) for mask in (asked, built)]
+    for noun in ("window", "chunk"):
+        sizes = [getattr(mask, noun) for mask in (asked, built)]
         # One that is as long as the longest sequence hides nothing.
         if len({min(size or max_length, max_length) for size in sizes}) > 1:
-            yield Difference(name, _amount(field, sizes[0]), _amount(field, sizes[1]), {field: sizes[0]})
+            yield _mendable(f"mask.{noun}", sizes[0], [_amount(noun, size) for size in sizes])
     if asked.spans and built.spans and asked.window and asked.clamp_spans != built.clamp_spans:
         words = [
             f"spans {'clamped to' if m.clamp_spans else 'that outgrow'} the window" for m in (asked, built)
         ]
-        yield Difference("span_clamp", words[0], words[1], {"clamp_spans": asked.clamp_spans})
+        yield _mendable("mask.clamp_spans", asked.clamp_spans, words)
 
 
-def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Difference]:
+def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Mismatch]:
     built, asked = built_spec.scores, reference.spec.scores
     if built.scale is not None and asked.scale is not None and reference.input_scale is not None:
         # Where the reference scales its queries first, vLLM may do likewise, or pass on the product.
@@ -104,44 +103,45 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Dif
         if not any(_same_scale(built.scale, scale) for scale in (asked.scale, whole)):
             # vLLM may apply another factor elsewhere, but would never scale scores only to undo that.
             is_dropped = asked.scale == whole == 1 and isclose(built.scale, built_spec.head_size**-0.5)
-            cure = {"scale": 1.0} if is_dropped else None
-            yield Difference("scale", _amount("scale", whole), _amount("scale", built.scale), cure)
+            mend = {"scores.scale": 1.0} if is_dropped else None
+            yield Mismatch("scores.scale", _amount("scale", whole), _amount("scale", built.scale), mend)
     if asked.softcap != built.softcap:
-        cure = {"softcap": asked.softcap} if asked.softcap else None
-        yield Difference(
-            "softcap", _amount("soft cap", asked.softcap), _amount("soft cap", built.softcap), cure
-        )
-    if asked.sinks != built.sinks:
-        yield Difference(
-            "sinks", "sinks" if asked.sinks else "no sinks", "sinks" if built.sinks else "no sinks"
-        )
-    if asked.alibi != built.alibi:
-        words = ["ALiBi" if each.alibi else "no ALiBi" for each in (asked, built)]
-        yield Difference("alibi", words[0], words[1])
+        words = [_amount("soft cap", each.softcap) for each in (asked, built)]
+        mend = {"scores.softcap": asked.softcap} if asked.softcap else None
+        yield Mismatch("scores.softcap", words[0], words[1], mend)
+    for field, noun in (("sinks", "sinks"), ("alibi", "ALiBi")):
+        words = [noun if getattr(each, field) else f"no {noun}" for each in (asked, built)]
+        if words[0] != words[1]:
+            yield Mismatch(f"scores.{field}", words[0], words[1])
 
 
-def span_differences(built: LayerSpec, reference: ReferenceLayer) -> Iterator[Difference]:
-    """For an engine in which each layer says whether it takes the model's spans."""
+def span_mismatches(built: LayerSpec, reference: ReferenceLayer) -> Iterator[Mismatch]:
+    """Compares whether the layer has spans. Only from vLLM 0.36 does each layer decide that itself."""
     if (asked := reference.spec.mask.spans) != built.mask.spans:
         words = ["image spans" if each else "no image spans" for each in (asked, built.mask.spans)]
-        yield Difference("spans", words[0], words[1], {"spans": asked})
+        yield _mendable("mask.spans", asked, words)
 
 
-def head_differences(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Difference]:
-    """For a layer that gets its keys from the reference's own code. Other code may repeat or pad heads."""
+def head_mismatches(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Mismatch]:
+    """Compares KV heads. Use it only on the Transformers backend: vLLM's own code may repeat or pad heads."""
     heads, rest = divmod(reference.spec.num_kv_heads, ranks)
     if not rest and heads != built.num_kv_heads:
-        yield Difference("kv_heads", f"{heads} KV heads", str(built.num_kv_heads), {"num_kv_heads": heads})
+        yield _mendable("num_kv_heads", heads, [f"{heads} KV heads", str(built.num_kv_heads)])
 
 
-def slope_differences(built: Sequence[float], reference: ReferenceLayer) -> Iterator[Difference]:
-    """`built` is one rank's share of the heads. The reference's slopes were rounded to bfloat16."""
+def slope_mismatches(built: Sequence[float], reference: ReferenceLayer) -> Iterator[Mismatch]:
+    """Compares one rank's ALiBi slopes with the reference's, which were rounded to bfloat16."""
     if not (any(built) and (asked := reference.slopes)):  # a layer built without weights gets zeros
         return
     shares = (asked[start : start + len(built)] for start in range(0, len(asked), len(built)))
     if not any(all(map(partial(isclose, rel_tol=0.03), share, built)) for share in shares):
         words = [f"ALiBi slopes from {each[0]:.2g} to {each[-1]:.2g}" for each in (asked, built)]
-        yield Difference("alibi", words[0], words[1])
+        yield Mismatch("scores.alibi", words[0], words[1])
+
+
+def _mendable(field: str, asked: Any, words: list[str]) -> Mismatch:
+    """A mismatch that is mended by giving its field the reference's value."""
+    return Mismatch(field, words[0], words[1], {field: asked})
 
 
 def _amount(noun: str, value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""What comes of a difference between the attention that a model asks for and what the engine builds."""
+"""The outcome of a mismatch between the attention that a model asks for and what the engine builds."""
 
 from dataclasses import dataclass
 from enum import Enum

@@ -17,9 +17,10 @@ from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
 from vllm_attn_plugin.models.factors import joint_factor
+from vllm_attn_plugin.models.identity import layer_index
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, Predicate
-from vllm_attn_plugin.models.reading import ReferenceLayer, layer_index
+from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.score_terms import FollowTerms, Terms, terms_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 from vllm_attn_plugin.models.weightless import META, Weightless

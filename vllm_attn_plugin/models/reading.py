@@ -1,8 +1,8 @@
 """What a model's reference code says that its attention layers see."""
 
-import re
 from dataclasses import dataclass, replace
 
+from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 
 
@@ -49,17 +49,13 @@ class Reading:
         unread = frozenset(index * stride for index in self.unread_indices)
         return replace(self, layers=tuple(layers), layer_count=engine_count, unread_indices=unread)
 
-    def counterpart(self, name: str, head_size: int, cross: bool) -> ReferenceLayer | None:
-        """The layer that an engine calls `name`, unless that is in doubt."""
+    def counterpart(self, layer: LayerId, head_size: int, cross: bool) -> ReferenceLayer | None:
+        """The reference's own form of an engine's layer. None if it was not read, or several would fit."""
+        if layer.component is not Component.TEXT:
+            return None
         alike = [each for each in self.layers if (each.spec.head_size, each.cross) == (head_size, cross)]
-        index = layer_index(name)
-        candidates = [each for each in alike if each.index in (index, None)]
+        candidates = [each for each in alike if each.index in (layer.index, None)]
         # A model that runs its layers in a loop gets more of them in an engine.
-        if not candidates and index not in self.unread_indices:
+        if not candidates and layer.index not in self.unread_indices:
             candidates = alike
         return candidates[0] if len({replace(each, index=None) for each in candidates}) == 1 else None
-
-
-def layer_index(name: str) -> int | None:
-    """The first number in a module's path."""
-    return int(found[1]) if (found := re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)) else None

@@ -1,8 +1,10 @@
 """One description of an attention layer, whoever states it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -84,6 +86,14 @@ class LayerSpec:
             cached=shape.paged,
             block_size=shape.block_size,
         )
+
+    def with_fields(self, values: Mapping[str, Any]) -> "LayerSpec":
+        """A copy with other values. A field of the mask or the scores is named as in `mask.window`."""
+        spec = self
+        for path, value in values.items():
+            part, _, name = path.partition(".")
+            spec = replace(spec, **{part: replace(getattr(spec, part), **{name: value}) if name else value})
+        return spec
 
     @cached_property
     def features(self) -> Features:

@@ -14,10 +14,11 @@ import transformers
 
 from vllm_attn_plugin.models.bare_model import bare_model
 from vllm_attn_plugin.models.checkpoint import Checkpoint
+from vllm_attn_plugin.models.identity import layer_index
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, hides_first_key, text_rule, with_token_types
 from vllm_attn_plugin.models.noted_run import TOKENS, Noted, NotedRuns
-from vllm_attn_plugin.models.reading import Reading, ReferenceLayer, layer_index
+from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.resolution import Reference, resolve_reference
 from vllm_attn_plugin.models.spec import Direction, MaskRule
 

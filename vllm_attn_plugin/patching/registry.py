@@ -1,7 +1,6 @@
 """Finding patches, and knowing which this process has installed."""
 
 from importlib import import_module
-from pkgutil import iter_modules
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.patching.patch import Patch
@@ -11,9 +10,11 @@ _installed: dict[str, Patch] = {}
 
 
 def patches_in(package: str) -> list[Patch]:
-    """Each module of a package of patches defines one `PATCH`, and imports no vendor's package at its top."""
-    modules = iter_modules(import_module(package).__path__)
-    return [import_module(f"{package}.{module.name}").PATCH for module in modules]
+    """The `PATCH` of each module in the package's `ORDER`. Where two wrap one function, the later runs first.
+
+    No such module may import a vendor's package at its top.
+    """
+    return [import_module(f"{package}.{name}").PATCH for name in import_module(package).ORDER]
 
 
 def install(*patches: Patch) -> None:

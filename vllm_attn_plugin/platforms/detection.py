@@ -1,4 +1,4 @@
-"""Whether one of our platforms should be vLLM's. It allows only one plugin to claim that."""
+"""Which platform this is, and whether one of our platform classes should be vLLM's."""
 
 from collections.abc import Callable, Iterable
 from glob import glob
@@ -15,9 +15,17 @@ XPU_PLATFORM = "vllm_attn_plugin.platforms.xpu.platform.XpuPluginPlatform"
 STOCK_XPU_PLATFORM = "vllm.platforms.xpu.XPUPlatform"
 # NVIDIA, AMD, Ascend, Intel and others' GPUs, and Gaudi and TPUs.
 DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/davinci[0-9]*", "/dev/dri/renderD*", "/dev/accel*")
+_NAMES = {"vllm_ascend.platform.NPUPlatform": "ascend", XPU_PLATFORM: "xpu", CPU_PLATFORM: "cpu"}
+
+
+def platform_name() -> str:
+    """One of `settings.PLATFORMS`. Every platform that we leave to its own backends counts as `cuda`."""
+    paths = (f"{base.__module__}.{base.__name__}" for base in type(platforms.current_platform).__mro__)
+    return next((_NAMES[path] for path in paths if path in _NAMES), "cuda")
 
 
 def platform_to_activate(backend: str) -> str | None:
+    """The class that vLLM should use, or None. It allows only one plugin to name one."""
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP)
     if _detected(detect for name, detect in plugins.items() if name != PLUGIN_NAME):
         return None

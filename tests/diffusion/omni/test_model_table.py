@@ -5,7 +5,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-PAGE = Path(__file__).parents[3] / "docs" / "diffusion-models.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/diffusion-models.md"
 
 
 def test_each_model_that_imports_the_attention_layer_has_a_row(omni):

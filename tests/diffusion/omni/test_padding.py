@@ -4,6 +4,9 @@ import inspect
 
 import pytest
 import torch
+
+pytest.importorskip("vllm_omni")
+
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.diffusion.omni.harness import on_ranks

@@ -21,12 +21,12 @@ def build(config, index=0, scale=0.125, **options):
     """One layer, as a model of vLLM's might construct it, and what the plugin made of it."""
     from vllm.model_executor.layers.attention import Attention
 
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
     name = f"model.layers.{index}.self_attn.attn"
     with building(config):
         layer = Attention(HEADS, HEAD_SIZE, scale, prefix=name, cache_config=config.cache_config, **options)
-    return layer, record_of(config).layers[name]
+    return layer, state_of(config).layers[name]
 
 
 def outcomes(built):
@@ -149,11 +149,11 @@ def test_a_dispute_keeps_vllms_answer(configure):
 
 
 def test_llama4s_temperature_is_disputed_where_vllm_turns_it_off(configure):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
     llama4 = models.checkpoint("Llama4ForCausalLM", "llama4_text", floor_scale=64, pad_token_id=0)
-    assert [each.name for each in record_of(configure(llama4)).findings] == ["llama4_temperature"]
-    assert not record_of(configure(llama4, max_model_len=32)).findings
+    assert [each.name for each in state_of(configure(llama4)).findings] == ["llama4_temperature"]
+    assert not state_of(configure(llama4, max_model_len=32)).findings
 
 
 def test_overrides_reach_the_reference(configure):
@@ -174,13 +174,13 @@ def test_a_layer_that_shares_keys_is_mended_or_refused(configure):
 
 
 def test_an_unchecked_model_is_a_warning_and_in_strict_mode_an_error(configure, monkeypatch, caplog):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
     monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", lambda *args: {}["a reason of its own"])
     config = configure(models.MISTRAL)
     assert [each.levelname for each in caplog.records if "a reason of its own" in each.message] == ["WARNING"]
     assert build(config)[0].sliding_window == 4
-    assert not record_of(config).checked
+    assert not state_of(config).checked
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     with pytest.raises(RuntimeError, match=r"is unchecked.*KeyError.*SKIP=unchecked"):
         configure(models.MISTRAL)
@@ -195,7 +195,7 @@ def test_an_unchecked_model_is_a_warning_and_in_strict_mode_an_error(configure, 
 )
 def test_a_reading_that_does_not_finish_stops_start_up(configure, monkeypatch, trace, seconds):
     monkeypatch.setattr("vllm_attn_plugin.models.tracing.trace", trace)
-    monkeypatch.setattr("vllm_attn_plugin.models.reference.TIME_LIMIT", seconds)
+    monkeypatch.setattr("vllm_attn_plugin.models.reader.TIME_LIMIT", seconds)
     with pytest.raises(RuntimeError, match=r"Start it again.*SKIP=unfinished_reading"):
         configure(models.MISTRAL)
     monkeypatch.setenv(settings.SKIP_VARIABLE, "unfinished_reading")
@@ -271,8 +271,8 @@ def test_an_fp8_query_is_refused_as_its_layer_is_built(configure):
 def test_drafts_that_the_v1_runner_would_reject_are_refused_at_start_up(configure, monkeypatch):
     from vllm.platforms import current_platform
 
-    from vllm_attn_plugin.engine.selection import choose
-    from vllm_attn_plugin.engine.validation import validate
+    from vllm_attn_plugin.engine.selection.selector import select_model
+    from vllm_attn_plugin.engine.selection.validation import validate_model
 
     drafts = {
         "model": configure(LLAMA).model_config.model,
@@ -284,7 +284,7 @@ def test_drafts_that_the_v1_runner_would_reject_are_refused_at_start_up(configur
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
     has_v1_runner = hasattr(type(config), "use_v2_model_runner")
     with pytest.raises(NotImplementedError, match="SKIP=draft_metadata") if has_v1_runner else nullcontext():
-        validate(config, choose(config))
+        validate_model(config, select_model(config))
 
 
 def test_a_name_that_cannot_be_skipped_lists_those_that_can(monkeypatch):

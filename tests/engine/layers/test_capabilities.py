@@ -249,15 +249,17 @@ def test_every_claim_is_proved(kernel, configure, monkeypatch, strict):
 
 @pytest.mark.only_on("ascend")
 def test_every_claim_is_proved_as_adapted_to_vllm_ascend(configure, monkeypatch):
-    from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
-    from vllm_attn_plugin.platforms.ascend.backend import AscendBackend as backend
+    from vllm_attn_plugin.engine.backend.builder import PluginMetadataBuilder
+    from vllm_attn_plugin.platforms.ascend.backend import NpuAscendBackend as backend
 
     # Its builder reads vllm-ascend's runner, so the plain one stands in, and must make the same claims.
-    # Its claim about graphs is proved on that runner, in `on_runner/check_graphs.py`.
+    # Its claim about graphs is proved on that runner, in `on_runner/test_graphs.py`.
     own_claims = vars(backend.builder_class).keys() & capabilities(backend.builder_class)
     assert own_claims == {"get_cudagraph_support"}
     monkeypatch.setattr(backend, "builder_class", PluginMetadataBuilder)
-    monkeypatch.setattr("vllm_attn_plugin.engine.policy.Policy.backends", backend.__module__)
+    monkeypatch.setattr(
+        "vllm_attn_plugin.engine.policy.Policy.backend_class", f"{backend.__module__}.Npu{{}}Backend"
+    )
     monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
     assert "forward_includes_kv_cache_update" in walk_backend(configure, backend)
 
@@ -286,7 +288,7 @@ def test_the_walk_covers_every_backend_that_we_register():
 def test_the_walk_catches_a_misdeclared_or_unproved_capability(member, value, message):
     from vllm.v1.attention.backend import AttentionBackend
 
-    from vllm_attn_plugin.engine.backend import TorchBackend
+    from vllm_attn_plugin.engine.backend.classes import TorchBackend
 
     liar = type("Liar", (TorchBackend,), {member: value})
     proofs = dict.fromkeys(Proofs(lambda checkpoint, dtype: None).by_name(), lambda *arguments: None)
@@ -297,8 +299,8 @@ def test_the_walk_catches_a_misdeclared_or_unproved_capability(member, value, me
 def test_the_walk_catches_a_claim_that_the_forward_ignores(configure, monkeypatch):
     from vllm.v1.attention.backend import AttentionBackend
 
-    from vllm_attn_plugin.engine import step
-    from vllm_attn_plugin.engine.backend import TorchBackend
+    from vllm_attn_plugin.engine.backend import step
+    from vllm_attn_plugin.engine.backend.classes import TorchBackend
 
     monkeypatch.setattr(step, "_spans", lambda *arguments: None)
     real = Proofs(configure).by_name()

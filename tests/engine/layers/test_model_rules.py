@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import checkpoints as models
+from tests.support.layers import on_another_platform
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.visibility.features import Feature
 
@@ -46,7 +47,7 @@ KINDS = {
 
 @pytest.mark.parametrize(("checkpoint", "expected"), KINDS.values(), ids=KINDS)
 def test_layer_kinds(configure, checkpoint, expected):
-    from vllm_attn_plugin.engine.model_rules import layer_kinds
+    from tests.support.layers import kinds as layer_kinds
 
     def row(kind):
         features = " ".join(sorted(feature.name for feature in kind.spec.features))
@@ -56,7 +57,7 @@ def test_layer_kinds(configure, checkpoint, expected):
 
 
 def test_granite_swa_has_sinks_unless_it_says_otherwise(configure):
-    from vllm_attn_plugin.engine.model_rules import layer_kinds
+    from tests.support.layers import kinds as layer_kinds
 
     pytest.importorskip("transformers.models.granite_swa")
     granite = models.checkpoint("GraniteSWAForCausalLM", "granite_swa", models.INTERLEAVED, sliding_window=4)
@@ -67,7 +68,7 @@ def test_granite_swa_has_sinks_unless_it_says_otherwise(configure):
 
 @pytest.mark.parametrize("checkpoint", [models.GEMMA4, models.DIFFUSION_GEMMA, models.UNLIMITED_OCR])
 def test_a_model_hook_cannot_force_a_stock_backend(configure, monkeypatch, checkpoint):
-    from vllm_attn_plugin.engine import startup
+    from vllm_attn_plugin.engine.selection import model_hooks
 
     config = configure(checkpoint)
     assert config.attention_config.backend is None
@@ -75,27 +76,25 @@ def test_a_model_hook_cannot_force_a_stock_backend(configure, monkeypatch, check
 
     if config.model_config.is_diffusion and not config.model_config.model_arch_config.per_layer_overrides:
         return  # this engine's hook forces nothing, since it overlooks the wider heads
-    monkeypatch.setattr(startup, "_run_shielded", lambda model_hooks, config: model_hooks(config))
+    monkeypatch.setattr(model_hooks, "_run_shielded", lambda config, hooks: hooks(config))
     assert configure(checkpoint).attention_config.backend.name == "TRITON_ATTN"
 
 
 def test_sparse_unlimited_ocr_is_left_to_the_engine(configure, monkeypatch):
     from vllm.model_executor.models.config import UnlimitedOCRForCausalLMConfig
 
-    from vllm_attn_plugin.engine import validation
-    from vllm_attn_plugin.engine.model_rules import layer_kinds
-    from vllm_attn_plugin.engine.policy import Policy
-    from vllm_attn_plugin.engine.selection import choose
+    from tests.support.layers import kinds as layer_kinds
+    from vllm_attn_plugin.engine.selection.selector import select_model
 
     if not hasattr(UnlimitedOCRForCausalLMConfig, "_configure_v2"):
         pytest.skip("this engine has no Unlimited-OCR-2")
     with pytest.raises(ValueError, match=r"its own sparse attention\. Serve it on an accelerator"):
         configure(models.UNLIMITED_OCR_2)
 
-    monkeypatch.setattr(validation, "current_policy", Policy)
+    on_another_platform(monkeypatch)
     config = configure(models.UNLIMITED_OCR_2, "torch", enforce_eager=True)
     assert config.attention_config.backend.name == "TRITON_ATTN"
-    assert choose(config).kernel is None
+    assert select_model(config).kernel is None
     assert layer_kinds(config) == []
 
 

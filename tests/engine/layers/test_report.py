@@ -9,12 +9,12 @@ from tests.support.layers import RealLayer
 
 
 def reported(config):
-    from vllm_attn_plugin.engine.metrics import samples_of
-    from vllm_attn_plugin.engine.report import worker_report
+    from vllm_attn_plugin.engine.report.metrics import measurements_of
+    from vllm_attn_plugin.engine.report.routes import worker_report
 
     report = worker_report(SimpleNamespace(vllm_config=config, rank=0))
     rows = [" ".join(line.split()) for line in str(report).splitlines()]
-    return rows, {(each.series, *each.labels): each.value for each in samples_of(report) if each.value}
+    return rows, {(each.series, *each.labels): each.value for each in measurements_of(report) if each.value}
 
 
 def test_a_kernel_that_failed_its_self_check_is_not_named_as_running(configure, monkeypatch):
@@ -44,15 +44,15 @@ def on_stock(configure):
 
 
 def test_a_stock_layer_has_passed_only_if_it_was_probed(on_stock):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
     assert reported(on_stock)[0][1] == "1 causal, 2/2 heads of 64 stock:TRITON_ATTN not run"
-    record_of(on_stock).self_check.probed = {"layers.0.attn": True}
+    state_of(on_stock).probed = {"layers.0.attn": True}
     assert reported(on_stock)[0][1].endswith("stock:TRITON_ATTN passed")
 
 
 def test_a_latent_layer_names_none_of_our_kernels(on_stock):
-    from vllm_attn_plugin.engine.record import record_of
+    from vllm_attn_plugin.engine.state import state_of
 
-    record_of(on_stock).layers.clear()  # it lists only dense layers
+    state_of(on_stock).layers.clear()  # it lists only dense layers
     assert not any("torch" in row for row in reported(on_stock)[0])

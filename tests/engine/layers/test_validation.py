@@ -8,7 +8,7 @@ import transformers
 from tests.support import checkpoints as models
 from tests.support import tiny_models
 from tests.support.engines import engine_config
-from tests.support.layers import RealLayer
+from tests.support.layers import RealLayer, on_another_platform
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.route import FallbackError, get_kernel
 from vllm_attn_plugin.visibility.features import Feature
@@ -19,12 +19,7 @@ POOLING = {"runner": "pooling", "convert": "embed"}
 
 @pytest.fixture
 def another_platform(monkeypatch):
-    """`auto` leaves the layers to the engine, as it does on CUDA."""
-    from vllm_attn_plugin.engine import selection, validation
-    from vllm_attn_plugin.engine.policy import Policy
-
-    monkeypatch.setattr(selection, "current_policy", Policy)
-    monkeypatch.setattr(validation, "current_policy", Policy)
+    on_another_platform(monkeypatch)
 
 
 def test_pcp_with_a_hybrid_encoder_is_refused(engine_kernel, configure):
@@ -54,13 +49,13 @@ def test_pcp_with_an_encoder_is_refused_whoever_serves_it(configure, another_pla
 def test_pcp_is_refused_by_an_encoder_layer_that_the_config_hides(configure, another_platform):
     from vllm.model_executor.layers.attention import EncoderOnlyAttention
 
-    from vllm_attn_plugin.engine.backend import TorchBackend
-    from vllm_attn_plugin.engine.selection import choose
-    from vllm_attn_plugin.engine.validation import validate
+    from vllm_attn_plugin.engine.backend.classes import TorchBackend
+    from vllm_attn_plugin.engine.selection.selector import select_model
+    from vllm_attn_plugin.engine.selection.validation import validate_model
 
     config, ours = configure(models.MISTRAL), {"attn_backend": TorchBackend}
     config.parallel_config.prefill_context_parallel_size = 2
-    validate(config, choose(config))
+    validate_model(config, select_model(config))
     RealLayer(config, **ours)
     for options in ({"layer_class": EncoderOnlyAttention}, {}, ours):
         with pytest.raises(NotImplementedError, match=SHARDED_ENCODER):
@@ -68,11 +63,11 @@ def test_pcp_is_refused_by_an_encoder_layer_that_the_config_hides(configure, ano
 
 
 def test_a_backend_forced_after_a_fallback_is_no_conflict(configure, another_platform):
-    from vllm_attn_plugin.engine.selection import choose
+    from vllm_attn_plugin.engine.selection.selector import select_model
 
     config = configure(models.GEMMA4, "ipex")
     assert config.attention_config.backend.name == "TRITON_ATTN"
-    assert choose(config).kernel is None
+    assert select_model(config).kernel is None
 
 
 def test_our_kernels_refuse_a_sharded_decoder_in_other_words(configure):

@@ -31,10 +31,11 @@ def test_one_message_names_the_versions_the_gap_and_a_tested_combination(version
 
 
 def test_only_vllm_ascend_can_do_without_the_allocators_layouts(monkeypatch):
+    from vllm_attn_plugin.platforms.policies import POLICIES
+
     monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.supported_kv_cache_layouts")
-    assert compat.unsupported_engine()
-    monkeypatch.setattr("vllm.platforms.current_platform.device_name", "npu")
-    assert compat.unsupported_engine() is None
+    lacking = {name for name, policy in POLICIES.items() if compat.unsupported_engine(policy.engine_api)}
+    assert lacking == POLICIES.keys() - {"ascend"}
 
 
 def test_the_cpu_platform_needs_the_standalone_runner_and_experts_without_lora(tmp_path, monkeypatch):

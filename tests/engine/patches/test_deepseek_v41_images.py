@@ -125,7 +125,7 @@ def test_v4_keeps_its_widened_visibility(kernels):
 
 @pytest.fixture
 def faulty_engine():
-    from vllm_attn_plugin.engine.patches.deepseek_v41_images import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.deepseek_v41_images import PATCH
 
     if not PATCH.is_active():
         assert not hasattr(type(v41_config()).__init__, "_vllm_attn_plugin_wrappers")

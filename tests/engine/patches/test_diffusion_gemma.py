@@ -36,7 +36,7 @@ def test_the_sampler_needs_no_compiler(no_compiler):
 
 
 def test_without_the_patch_it_does(stock, no_compiler):
-    from vllm_attn_plugin.engine.patches.diffusion_gemma_eager import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.diffusion_gemma_eager import PATCH
 
     if not PATCH.is_active():
         assert rejected(stock).tolist() == [2, 1]
@@ -62,7 +62,7 @@ def denoise(module, step):
 
 
 def test_self_conditioning_is_written_in_the_dtype_of_its_state(stock, no_compiler):
-    from vllm_attn_plugin.engine.patches.diffusion_gemma_dtype import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.diffusion_gemma_dtype import PATCH
 
     module, expected = import_module(MODULE), torch.full((1, CANVAS, HIDDEN), 6.0)
     if PATCH.is_active():
@@ -83,7 +83,7 @@ def test_self_conditioning_is_written_in_the_dtype_of_its_state(stock, no_compil
 def test_cuda_keeps_its_compiled_sampler(stock, monkeypatch):
     from vllm.platforms import current_platform
 
-    from vllm_attn_plugin.engine.patches import diffusion_gemma_dtype, diffusion_gemma_eager
+    from vllm_attn_plugin.engine.patches.fixes import diffusion_gemma_dtype, diffusion_gemma_eager
 
     monkeypatch.setattr(type(current_platform), "is_cuda_alike", lambda platform: True)
     assert not diffusion_gemma_eager.PATCH.needed(stock)
@@ -91,7 +91,7 @@ def test_cuda_keeps_its_compiled_sampler(stock, monkeypatch):
 
 
 def test_no_other_patch_installs_a_skipped_one(monkeypatch):
-    from vllm_attn_plugin.engine.patches import diffusion_gemma_dtype, diffusion_gemma_eager
+    from vllm_attn_plugin.engine.patches.fixes import diffusion_gemma_dtype, diffusion_gemma_eager
 
     if not diffusion_gemma_dtype.PATCH.is_active():
         pytest.skip("this engine needs neither patch")

@@ -97,7 +97,7 @@ def test_no_chunk_ends_inside_an_image_even_a_cached_one(scheduler, budget, thre
 
 
 def test_without_the_patch_a_chunk_that_starts_inside_an_image_can_end_there(scheduler, monkeypatch):
-    from vllm_attn_plugin.engine.patches.whole_images import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.whole_images import PATCH
 
     made = scheduler(5)
 
@@ -122,7 +122,7 @@ def test_a_cache_hit_stops_before_an_image_longer_than_the_window(scheduler, ima
 def test_an_image_that_can_never_be_scheduled_is_refused(scheduler, monkeypatch):
     from vllm.exceptions import VLLMValidationError
 
-    from vllm_attn_plugin.engine.patches.oversized_images import _refuse_oversized
+    from vllm_attn_plugin.engine.patches.fixes.oversized_images import _refuse_oversized
 
     made = scheduler(5)
     assert max(prefill(made, 12, [(3, 9)])) == 3  # it would wait for ever
@@ -134,7 +134,7 @@ def test_an_image_that_can_never_be_scheduled_is_refused(scheduler, monkeypatch)
 
 @pytest.mark.parametrize(("last_is_embedded", "length"), [(False, 3), (True, 4)], ids=["marker", "embedding"])
 def test_an_image_gives_up_a_marker_that_it_shares_with_the_next(last_is_embedded, length):
-    from vllm_attn_plugin.engine.patches.overlapping_images import _separate
+    from vllm_attn_plugin.engine.patches.fixes.overlapping_images import _separate
 
     first, second = features([(2, 6), (5, 9)])
     first.mm_position = replace(
@@ -148,7 +148,7 @@ def test_an_image_gives_up_a_marker_that_it_shares_with_the_next(last_is_embedde
 def test_the_v2_runner_keeps_a_span_longer_than_the_window(configure, monkeypatch):
     from vllm.v1.worker.gpu.model_states import default
 
-    from vllm_attn_plugin.engine.patches.long_spans import PATCH
+    from vllm_attn_plugin.engine.patches.fixes.long_spans import PATCH
 
     config = configure(checkpoints.GEMMA3)
     layer, common = RealLayer(config, per_layer_sliding_window=4), common_metadata([12], [12])

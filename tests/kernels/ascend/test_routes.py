@@ -5,7 +5,7 @@ import torch
 
 from vllm_attn_plugin import Visibility, attention
 from vllm_attn_plugin.checks.case import FINITE_POISON, Case, Inputs, mismatch
-from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend import contract
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.route import FallbackError
@@ -75,15 +75,15 @@ def test_one_sequence_too_many_makes_a_second_call(npu, dtype, most):
     ids=str,
 )
 def test_too_many_tokens_split_between_and_within_sequences(npu, monkeypatch, layout, rule):
-    assert limits.MAX_TOKENS <= npu.limits.MAX_TOKENS
-    for module in (limits, npu.limits):
+    assert contract.MAX_TOKENS <= npu.limits.MAX_TOKENS
+    for module in (contract, npu.limits):
         monkeypatch.setattr(module, "MAX_TOKENS", 50)
     run(Case("long", (Visibility(30, 30), Visibility(140, 150, **rule), Visibility(30, 30)), layout=layout))
     assert len(npu.calls) >= 4
 
 
 def test_a_sequence_that_the_training_operator_cannot_hold_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TOKENS", 50)
+    monkeypatch.setattr(contract, "MAX_TOKENS", 50)
     with pytest.raises(ValueError, match="takes 50 keys in a sequence, not 60"):
         run(Case("long", (Visibility(60, 60),)), torch.float32)
 

@@ -34,9 +34,9 @@ def test_the_self_check_routes_around_an_operator_that_drops_the_option(npu, mon
 
 def test_a_soft_cap_needs_the_package_and_a_910(npu, monkeypatch):
     monkeypatch.setattr(npu.npu, "DEVICE_NAME", "Ascend950DT")
-    assert "none on this chip, Ascend950DT" in CAPPED.refusal(KERNEL, torch.float16, CPU)
+    assert "none on this chip, Ascend950DT" in CAPPED.unsupported(KERNEL, torch.float16, CPU)
     monkeypatch.setitem(sys.modules, "flash_attn_npu_3", None)
-    assert "flash-attn-npu is not installed" in CAPPED.refusal(KERNEL, torch.float16, CPU)
+    assert "flash-attn-npu is not installed" in CAPPED.unsupported(KERNEL, torch.float16, CPU)
 
 
 def test_the_build_whose_scheduler_takes_only_a_flag(monkeypatch):

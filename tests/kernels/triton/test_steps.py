@@ -10,13 +10,13 @@ import torch
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import Case, Inputs, mismatch
 from vllm_attn_plugin.cli.bench.metadata import common_metadata
-from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.engine.backend.step import Step
 from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.route import choose_route, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape, Scoring
 from vllm_attn_plugin.kernels.triton.cache_write import write_cache
-from vllm_attn_plugin.models.spec import MaskRule
+from vllm_attn_plugin.models.spec import Direction, MaskRule
 from vllm_attn_plugin.visibility.reference import reference_attention
 
 SEQUENCES, BLOCK, BLOCKS, HEAD_SIZE = 4, 16, 80, 64
@@ -24,7 +24,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def run(step, operands, window=None, others=()):
-    mask, shape = MaskRule(window=window), LayerShape.of(*operands[:3], operands.scoring)
+    mask = MaskRule(Direction.BY_SEQUENCE, window, spans=True)
+    shape = LayerShape.of(*operands[:3], operands.scoring)
     route = choose_route(get_kernel("triton"), shape, mask.features, strict=True)
     step.lowering(mask, shape, route, others).run(operands)
 

@@ -149,7 +149,7 @@ def cases(draw):
 def test_whatever_is_accepted_runs_on_a_compiled_kernel(calls, drawn):
     case, batch = drawn
     layer = case.layer(HALF, CPU)
-    assume(batch.num_rows and get_kernel("xpu").refusal(layer, layer.features | batch.features) is None)
+    assume(batch.num_rows and get_kernel("xpu").unsupported(layer, layer.features | batch.features) is None)
     inputs = Inputs.of(case, HALF, CPU, FINITE_POISON)
     calls.clear()
     out = run_step(batch, inputs)

@@ -1,4 +1,4 @@
-"""The half of `make intel-compile` that needs no toolchain, so that it keeps up with the kernel."""
+"""The half of `make intel` that needs no toolchain, so that it keeps up with the kernel."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.only_on("xpu")
 
 SCRIPT = """
-from tests.intel import compile, conformance, front_end, older_ir
+from tools.intel import compile, conformance, front_end, older_ir
 
 sources, grids = [], []
 front_end.intercept(lambda source: sources.append(source) or (lambda grid, arguments: grids.append(grid)))

@@ -1,4 +1,4 @@
-"""Which cards and layers get Intel's tiles. `make intel-compile` judges the tiles themselves."""
+"""Which cards and layers get Intel's tiles. `make intel` judges the tiles themselves."""
 
 from types import SimpleNamespace
 

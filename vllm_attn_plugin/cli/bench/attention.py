@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vllm_attn_plugin.cli.bench import peers
-from vllm_attn_plugin.cli.bench.contest import Call, Contest, Peer, Workload
+from vllm_attn_plugin.cli.bench.contest import Contest, Peer, TimedCall, Workload
 from vllm_attn_plugin.cli.bench.problem import MANY_IMAGES, ONE_IMAGE, Problem, Shape, prompt, spread
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.visibility.rule import Visibility
@@ -16,7 +16,7 @@ from vllm_attn_plugin.visibility.rule import Visibility
 _DECODE = Shape((Visibility(1, 4096),) * 64)
 
 
-def _parts_apart(problem: Problem) -> Call:
+def _parts_apart(problem: Problem) -> TimedCall:
     chunk, *decodes = problem.shape.batch
     first, second = (
         problem.like(replace(problem.shape, batch=part)).ours() for part in ((chunk,), tuple(decodes))
@@ -24,7 +24,7 @@ def _parts_apart(problem: Problem) -> Call:
     return lambda: (first(), second())[0]
 
 
-_PEERS: dict[str, tuple[Callable[[Problem], Call], bool]] = {
+_PEERS: dict[str, tuple[Callable[[Problem], TimedCall], bool]] = {
     "FlexAttention": (peers.flex, True),
     "vLLM Triton": (peers.vllm_triton, True),
     "dense-mask SDPA": (peers.dense_mask_sdpa, True),

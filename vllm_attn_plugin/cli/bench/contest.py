@@ -8,12 +8,12 @@ import torch
 
 from vllm_attn_plugin.kernels.base import Kernel
 
-Call = Callable[[], torch.Tensor]
+TimedCall = Callable[[], torch.Tensor]
 
 
 class Peer(NamedTuple):
     name: str
-    prepare: Callable[[], Call]
+    prepare: Callable[[], TimedCall]
     same_answer: bool = True  # a yardstick, such as a copy, computes something else
 
 

@@ -9,19 +9,19 @@ from vllm_attn_plugin.cli.bench import peers
 from vllm_attn_plugin.cli.bench.contest import Contest, Peer, Workload
 from vllm_attn_plugin.cli.bench.problem import ONE_IMAGE, Problem, Shape, prompt
 from vllm_attn_plugin.diffusion.attention import diffusion_attention
-from vllm_attn_plugin.diffusion.model import Model
+from vllm_attn_plugin.diffusion.shared import SharedState
 from vllm_attn_plugin.kernels.base import Kernel
 
 LAYERS = 32
 
 
 def _layers(problem: Problem, count: int) -> list[Callable[..., torch.Tensor]]:
-    model, tensors = (
-        Model(problem.kernel, strict=True),
+    shared, tensors = (
+        SharedState(problem.kernel, strict=True),
         [each[None] for each in (problem.query, *problem.packed)],
     )
     return [
-        partial(diffusion_attention, model.new_layer(problem.scoring.scale), *tensors) for _ in range(count)
+        partial(diffusion_attention, shared.new_layer(problem.scoring.scale), *tensors) for _ in range(count)
     ]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_attn_plugin.cli.bench.engine_process import STOCK, EngineProcess, Model, Requests
+from vllm_attn_plugin.cli.bench.engine_process import STOCK, BenchModel, EngineProcess, Requests
 from vllm_attn_plugin.cli.bench.timing import PeerResult, Result
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
@@ -22,11 +22,13 @@ FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 15, 3
 STEPS_PER_TURN = 16
 
 
-def _model(model_type: str, architecture: str, sizes: tuple[int, ...], window: int | None = None) -> Model:
+def _model(
+    model_type: str, architecture: str, sizes: tuple[int, ...], window: int | None = None
+) -> BenchModel:
     names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
     names += ["num_attention_heads", "num_key_value_heads", "head_dim"]
     fields = {"architectures": [architecture], "sliding_window": window, "tie_word_embeddings": True}
-    return Model(model_type, dict(zip(names, sizes, strict=True)) | fields)
+    return BenchModel(model_type, dict(zip(names, sizes, strict=True)) | fields)
 
 
 # Each has about a billion parameters. The first has Llama 3.2 1B's shape, and the last Gemma 3 1B's.

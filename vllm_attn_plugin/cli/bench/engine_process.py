@@ -23,7 +23,7 @@ CACHED_TOKENS = 150_000
 HOST_WAIT_NS = 5000
 
 
-class Model(NamedTuple):
+class BenchModel(NamedTuple):
     model_type: str
     config: dict[str, Any]
 
@@ -40,7 +40,7 @@ Requests = tuple[tuple[int, int], ...]
 class EngineProcess:
     """It starts in the background. `backend` is one of our kernels, or `STOCK` with the plugin off."""
 
-    def __init__(self, model: Model, backend: str) -> None:
+    def __init__(self, model: BenchModel, backend: str) -> None:
         self._pool = ProcessPoolExecutor(1, get_context("spawn"))
         self.started = self._pool.submit(_start, model, backend)
 
@@ -64,7 +64,7 @@ class EngineProcess:
 _llm: Any = None  # in the engine's process
 
 
-def _start(model: Model, backend: str) -> None:
+def _start(model: BenchModel, backend: str) -> None:
     global _llm
     os.environ[settings.BACKEND_VARIABLE] = settings.OFF if backend == STOCK else backend
     os.environ[settings.STRICT_VARIABLE] = "1"  # a fallback must not be timed under the kernel's name

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.cli.bench.contest import Call, Contest, Peer, Workload
+from vllm_attn_plugin.cli.bench.contest import Contest, Peer, TimedCall, Workload
 from vllm_attn_plugin.cli.bench.problem import spread
 from vllm_attn_plugin.cli.machine import load_vllm
 from vllm_attn_plugin.kernels.base import Kernel
@@ -24,7 +24,7 @@ def _engine(kernel: str) -> Any:
     return load_vllm().LLM(MODEL, dtype="float32", **options)
 
 
-def _transformers(prompts: list[torch.Tensor], answer_lens: list[int]) -> Call:
+def _transformers(prompts: list[torch.Tensor], answer_lens: list[int]) -> TimedCall:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -7,7 +7,7 @@ import torch
 
 from vllm_attn_plugin.cli.bench.contest import Contest, Workload
 from vllm_attn_plugin.cli.bench.problem import spread
-from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.engine.backend.step import Step
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.route import choose_route
 from vllm_attn_plugin.kernels.shape import LayerShape

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from vllm_attn_plugin.cli.bench.contest import Call
+from vllm_attn_plugin.cli.bench.contest import TimedCall
 from vllm_attn_plugin.cli.bench.problem import Problem
 from vllm_attn_plugin.visibility.reference import dense_mask
 
@@ -24,7 +24,7 @@ def _on_nvidia(problem: Problem, *backends: SDPBackend) -> AbstractContextManage
     return sdpa_kernel(list(backends)) if is_nvidia else nullcontext()
 
 
-def flex(problem: Problem) -> Call:
+def flex(problem: Problem) -> TimedCall:
     """Compiled FlexAttention. Building the block mask is not counted."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -43,7 +43,7 @@ def flex(problem: Problem) -> Call:
     return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-def dense_mask_sdpa(problem: Problem) -> Call:
+def dense_mask_sdpa(problem: Problem) -> TimedCall:
     (rule,) = problem.shape.batch
     (q, k, v), mask = _head_major(problem), dense_mask(rule, problem.device)
 
@@ -55,7 +55,7 @@ def dense_mask_sdpa(problem: Problem) -> Call:
     return call
 
 
-def plain_sdpa(problem: Problem) -> Call:
+def plain_sdpa(problem: Problem) -> TimedCall:
     """With no window, span or cap. On an NVIDIA GPU it is cuDNN, or FlashAttention for decoding."""
     q, k, v = _head_major(problem)
     decodes = q.shape[2] == 1
@@ -69,7 +69,7 @@ def plain_sdpa(problem: Problem) -> Call:
     return call
 
 
-def vllm_triton(problem: Problem) -> Call:
+def vllm_triton(problem: Problem) -> TimedCall:
     """vLLM's Triton kernel, with the buffers and settings that its own backend gives it."""
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
@@ -107,7 +107,7 @@ def vllm_triton(problem: Problem) -> Call:
     return call
 
 
-def device_copy(problem: Problem) -> Call:
+def device_copy(problem: Problem) -> TimedCall:
     """A copy that moves as many bytes, reading and writing, as attention must read from the cache."""
     source = problem.packed[0].to(problem.key.dtype)
     target = torch.empty_like(source)

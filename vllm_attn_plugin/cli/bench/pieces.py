@@ -5,13 +5,13 @@ from functools import partial
 import torch
 
 from vllm_attn_plugin.cli.bench import peers
-from vllm_attn_plugin.cli.bench.contest import Call, Contest, Peer, Workload
+from vllm_attn_plugin.cli.bench.contest import Contest, Peer, TimedCall, Workload
 from vllm_attn_plugin.cli.bench.problem import MANY_IMAGES, ONE_IMAGE, Problem, Shape
 from vllm_attn_plugin.kernels import flash_pieces
 from vllm_attn_plugin.kernels.base import Kernel
 
 
-def _plain_call(problem: Problem, causal: bool) -> Call:
+def _plain_call(problem: Problem, causal: bool) -> TimedCall:
     length = len(problem.query)
     starts = torch.tensor([0, length], dtype=torch.int32, device=problem.device)
     arguments = (problem.query, *problem.packed, starts, starts, length, length, 0.0, causal, False)

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from vllm_attn_plugin.checks.pages import ShuffledPages
-from vllm_attn_plugin.cli.bench.contest import Call
+from vllm_attn_plugin.checks.shuffled_pages import ShuffledPages
+from vllm_attn_plugin.cli.bench.contest import TimedCall
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands
 from vllm_attn_plugin.kernels.route import choose_route
@@ -85,7 +85,7 @@ class Problem:
         route = choose_route(self.kernel, shape, batch.features, strict=True)
         return route.lower(batch, shape, self.block_table if paged else None)
 
-    def ours(self, paged: bool = True) -> Call:
+    def ours(self, paged: bool = True) -> TimedCall:
         """The whole call that a layer makes, with the step's batch already lowered."""
         lowering, out = self.plan(paged), torch.empty_like(self.query)
         key, value = (self.key, self.value) if paged else self.packed

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm_attn_plugin import releases, settings
-from vllm_attn_plugin.cli.doctor import plugins, probes
-from vllm_attn_plugin.cli.doctor.probes import Findings
+from vllm_attn_plugin.cli.doctor import plugins, questions
+from vllm_attn_plugin.cli.doctor.questions import Reply
 from vllm_attn_plugin.cli.output import Report, progress, table
 from vllm_attn_plugin.cli.packages import installed_versions, misfits
 
@@ -19,7 +19,8 @@ def run(arguments: Namespace) -> Report:
     progress("Importing torch and vLLM...")
     with ThreadPoolExecutor() as pool:
         asked = [
-            pool.submit(probes.ask, probe, arguments.time_limit) for probe in (probes.kernels, probes.engine)
+            pool.submit(questions.ask, probe, arguments.time_limit)
+            for probe in (questions.kernels, questions.engine)
         ]
     kernels, engine = (future.result() for future in asked)
     versions = installed_versions()
@@ -58,7 +59,7 @@ def run(arguments: Namespace) -> Report:
     return Report(data, _text(data, ok), ok)
 
 
-def _problems(kernels: Findings, engine: Findings) -> Iterator[str]:
+def _problems(kernels: Reply, engine: Reply) -> Iterator[str]:
     if kernels.error:
         yield f"torch is not usable: {kernels.error}"
     if engine.error and engine.error != kernels.error:
@@ -73,7 +74,7 @@ def _warnings(versions: dict[str, str]) -> Iterator[str]:
         yield settings.RETIRED_VARIABLE_ADVICE
 
 
-def _selection(kernels: Findings, engine: Findings) -> tuple[str, list[str]]:
+def _selection(kernels: Reply, engine: Reply) -> tuple[str, list[str]]:
     """What the settings select, and the complaint if that is not what they ask for."""
     name, causes = settings.backend(), kernels.answers.get("unavailable")
     if name == settings.OFF or any(plugins.obstacles()):

@@ -1,8 +1,10 @@
 """`vllm-attn explain`: what a model asks for, what vLLM builds, and what would serve it."""
 
+import os
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.explain.drawing import grids
@@ -18,11 +20,10 @@ def run(arguments: Namespace) -> Report:
     data = {"model": arguments.model, "platform": arguments.platform}
     try:
         engine = engine_arguments(arguments.model, arguments.engine_flags)
-        from vllm_attn_plugin.engine.policy import assuming
+        from vllm_attn_plugin.cli.explain.other_platform import configure_for
 
         engine.skip_tokenizer_init = True
-        with assuming(arguments.platform):
-            data |= _explanation(engine.create_engine_config())
+        data |= _explanation(configure_for(arguments.platform, engine))
     except UsageError:
         raise
     except Exception as error:  # a config with a field missing can raise any kind
@@ -34,21 +35,26 @@ def run(arguments: Namespace) -> Report:
 
 def _explanation(config: Any) -> dict[str, Any]:
     from vllm_attn_plugin.cli.explain.dry_build import dry_build
-    from vllm_attn_plugin.engine.model_audit import unchecked_problems
-    from vllm_attn_plugin.engine.model_rules import LayerKind, kinds_of, layer_kinds, on_one_rank
-    from vllm_attn_plugin.engine.record import record_of
-    from vllm_attn_plugin.engine.reference import reading_of
+    from vllm_attn_plugin.engine import lifecycle
+    from vllm_attn_plugin.engine.audit.forecast import kinds_of, on_one_rank
+    from vllm_attn_plugin.engine.audit.model_audit import unchecked_problems
+    from vllm_attn_plugin.engine.layers import LayerKind
     from vllm_attn_plugin.engine.refusals import refuse
+    from vllm_attn_plugin.engine.state import forecast_of, state_of
 
-    kinds = layer_kinds(config)
-    layers = [_describe(config, kind) for kind in kinds]  # which finds a senseless config quickly
+    if settings.backend() == settings.OFF:  # start-up has not read the model, and must mend nothing
+        with mock.patch.dict(os.environ, {settings.SKIP_VARIABLE: settings.ALL}):
+            lifecycle.decide(config)
+    # Describing the forecast finds a senseless configuration before the slower build would.
+    layers = [_describe(config, kind) for kind in forecast_of(config).kinds]
     built = dry_build(config)
     if built.refusal:
         return {"error": built.refusal}
-    record, problem = built.record, reading_of(config.model_config).problem
-    if record.layers:
+    state = replace(state_of(config), layers=built.layers)
+    problem = state.reading_problem
+    if state.layers:
         by_kind: dict[LayerSpec, list] = {}
-        for layer in record.layers.values():
+        for layer in state.layers.values():
             by_kind.setdefault(kinds_of([on_one_rank(config, layer.spec)])[0].spec, []).append(layer)
         layers = [
             _describe(config, LayerKind(kinds_of([spec])[0].name, len(alike), spec))
@@ -60,17 +66,17 @@ def _explanation(config: Any) -> dict[str, Any]:
             for spec, alike in by_kind.items()
         ]
     unbuilt = built.failure and f"vLLM cannot build it on this host: {built.failure}"
-    unchecked = "; ".join(filter(None, [problem, unbuilt])) or record.unchecked_reason
+    unchecked = "; ".join(filter(None, [problem, unbuilt])) or state.unchecked_reason
     if not (problem or unbuilt):  # start-up has dealt with the first, and might not meet the second
         refuse(unchecked_problems(unchecked))
     return {
         "architecture": config.model_config.architecture,
         "checked": unchecked is None,
         "unchecked_reason": unchecked,
-        "not_compared": record.not_compared,
+        "not_compared": state.not_compared,
         "findings": [
             {"name": finding.name, "outcome": finding.outcome.value, "text": finding.text}
-            for finding in record.findings or record_of(config).findings
+            for finding in state.findings
         ],
         "layers": layers,
     }
@@ -98,18 +104,19 @@ def _describe(config: Any, kind: Any) -> dict[str, Any]:
 
 
 def _server(config: Any, spec: LayerSpec) -> dict[str, Any]:
-    from vllm_attn_plugin.engine.policy import target_device
-    from vllm_attn_plugin.engine.selection import treat
-    from vllm_attn_plugin.engine.treatment import Treatment
+    from vllm_attn_plugin.engine.layers import Selection
+    from vllm_attn_plugin.engine.selection.selector import select
+    from vllm_attn_plugin.engine.state import forecast_of, state_of
 
-    treatment = treat(config, spec)
+    selection = forecast_of(config).selections.get(spec) or select(config, spec)
     if settings.backend() == settings.OFF:
-        treatment = Treatment(None, f"{settings.BACKEND_VARIABLE}=off", treatment.stock_faults)
-    elif treatment.kernel:
-        kernel = get_kernel(treatment.kernel)
-        shape = spec.shape(kernel, target_device())
-        if refusal := kernel.refusal(shape, spec.features):
+        selection = Selection(None, f"{settings.BACKEND_VARIABLE}=off", selection.stock_faults)
+    elif selection.kernel:
+        kernel = get_kernel(selection.kernel)
+        shape = spec.shape(kernel, state_of(config).policy.device)
+        if limit := kernel.unsupported(shape, spec.features):
             fallback = choose_route(kernel, shape, spec.features, settings.strict()).kernel
-            reason = f"the {kernel.name} kernel cannot run all of this rule: {refusal}"
-            treatment = replace(treatment, kernel=fallback.name, reason=reason)
-    return vars(treatment)
+            reason = f"the {kernel.name} kernel cannot run all of this rule: {limit}"
+            selection = replace(selection, kernel=fallback.name, reason=reason)
+    fields = dict(vars(selection))
+    return {"corrections": fields.pop("mends"), **fields}

@@ -8,12 +8,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.platforms import current_platform
 
 from vllm_attn_plugin import entry_points, releases, settings
 from vllm_attn_plugin.cli.output import one_line
-from vllm_attn_plugin.engine.policy import assuming
-from vllm_attn_plugin.engine.record import EngineRecord, record_of
+from vllm_attn_plugin.engine.layers import BuiltLayer
+from vllm_attn_plugin.engine.policy import host_policy
+from vllm_attn_plugin.engine.selection.selector import select_kinds
+from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
 from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
@@ -23,13 +24,13 @@ TIME_LIMIT = 300.0  # seconds
 
 @dataclass(frozen=True)
 class DryBuild:
-    record: EngineRecord = field(default_factory=EngineRecord)
+    layers: dict[str, BuiltLayer] = field(default_factory=dict)
     refusal: str | None = None  # that start-up would give too
     failure: str | None = None  # which may be this host's alone
 
 
 def dry_build(config: VllmConfig) -> DryBuild:
-    """On one rank, and without the platform's backends: neither changes a layer's rule."""
+    """Build the layers on one rank and on our torch kernel. Neither changes a layer's rule."""
     with TemporaryDirectory() as folder:
         try:
             return run_isolated(partial(_build, config, Path(folder)), TIME_LIMIT)
@@ -52,10 +53,13 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     config.parallel_config, config.kv_transfer_config = ParallelConfig(), None
     config.attention_config.backend, config.attention_config.backend_per_kind = None, {}
     config.cache_config.cache_dtype = "auto"
-    with assuming(None), set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         entry_points.register()
-        if current_platform.device_name == "cpu" and current_platform.is_out_of_tree():
-            install(*patches_in(entry_points.CPU_PATCHES))
+        state = state_of(config)
+        state.policy, state.requests, state.unavailable_kernel = host_policy(), {}, None
+        select_kinds(config)
+        for package in state.policy.worker_patches:
+            install(*patches_in(package))
         distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
         try:
@@ -68,8 +72,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
             if isinstance(error, ValueError) and config.model_config.using_transformers_backend():
                 return DryBuild(refusal=f"{one_line(error, 600)}{_native_class_advice(config)}")
             return DryBuild(failure=one_line(error, 600))
-    record = record_of(config)
-    return DryBuild(EngineRecord(layers=record.layers, model_findings=record.model_findings))
+    return DryBuild(state.layers)
 
 
 def _native_class_advice(config: VllmConfig) -> str:

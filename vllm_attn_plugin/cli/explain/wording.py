@@ -30,7 +30,8 @@ def report_text(data: dict[str, Any]) -> str:
     else:
         head.append(f"UNCHECKED: {data['unchecked_reason'].rstrip('.')}.")
     head += [
-        f"  NOT COMPARED: {name}. The reading of its code lost track there." for name in data["not_compared"]
+        f"  NOT COMPARED: {name}. It could not be read from the model's code."
+        for name in data["not_compared"]
     ]
     head += [f"  {each['outcome']} ({each['name']}): {each['text']}." for each in data["findings"]]
     parts = list(map(_kind_text, data["layers"]))
@@ -41,7 +42,7 @@ def report_text(data: dict[str, Any]) -> str:
 def _kind_text(kind: dict[str, Any]) -> str:
     server = f"the {kind['kernel']} kernel" if kind["kernel"] else "vLLM's own backend"
     if kind["corrections"]:
-        server += f", corrected by {' and '.join(kind['corrections'])}"
+        server += f", mended by {' and '.join(kind['corrections'])}"
     lines = [
         f"{kind['count']} x {kind['name']}, {kind['heads']}/{kind['kv_heads']} heads of {kind['head_size']}",
         f"  rule: {kind['rule']}",

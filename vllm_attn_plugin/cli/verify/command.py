@@ -11,7 +11,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.machine import chosen_device, device_name, usable_kernel
 from vllm_attn_plugin.cli.output import Report, progress, table
 from vllm_attn_plugin.cli.verify import bug_report
-from vllm_attn_plugin.cli.verify.sweep import Outcome, smallest, sweep, topics
+from vllm_attn_plugin.cli.verify.conformance import CaseResult, smallest, sweep, topics
 from vllm_attn_plugin.kernels.liveness import DeviceLostError
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, dtype_name
@@ -74,7 +74,7 @@ def _cell(counts: Counter) -> str:
     return verdict + f", {counts['refused']} fall back" * ("refused" in counts)
 
 
-def _described(failure: Outcome) -> dict[str, str | None]:
+def _described(failure: CaseResult) -> dict[str, str | None]:
     kernel, dtype, case, _, fault = failure
     text = repr(replace(case, batch=case.batch[:8])) + f", and {len(case.batch) - 8} more sequences" * (
         len(case.batch) > 8

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.cli.machine import engine_arguments, load_vllm, start_up_error
 from vllm_attn_plugin.cli.output import Report, UsageError, one_line, progress, table
-from vllm_attn_plugin.cli.verify import bug_report, comparison
+from vllm_attn_plugin.cli.verify import answers, bug_report
 
 _VERDICTS = {"passed": "ok", "failed": "FAILED", "not_run": "not run"}
 
@@ -48,14 +48,14 @@ def run(arguments: Namespace) -> Report:
 
 def _verify(engine: Any) -> dict[str, Any]:
     load_vllm().plugins.load_general_plugins()
-    from vllm_attn_plugin.cli.verify import model_inputs, worker
+    from vllm_attn_plugin.cli.verify import in_worker, model_inputs
 
     has_weights = engine.load_format != "dummy"
     if has_weights and engine.max_model_len is None:
         engine.max_model_len = min(engine.create_model_config().max_model_len, model_inputs.MOST_TOKENS)
     llm = load_vllm().LLM.from_engine_args(engine)
     progress("Probing its layers...")
-    ranks = llm.collective_rpc(worker.examine)
+    ranks = llm.collective_rpc(in_worker.probe_and_report)
     layers = [layer for rank in ranks for layer in rank["layers"]]
     problems = [
         *_first_of_each_kind(layers, "failed"),
@@ -65,8 +65,8 @@ def _verify(engine: Any) -> dict[str, Any]:
     rows = []
     if has_weights:
         try:
-            rows = comparison.compare(llm, {each for rank in ranks for each in rank["kv_dtypes"]})
-        except comparison.NoReferenceError as error:
+            rows = answers.compare(llm, {each for rank in ranks for each in rank["kv_dtypes"]})
+        except answers.NoAnswersError as error:
             not_run.append(f"the comparison with transformers: {one_line(error.__cause__ or error, 1000)}")
     return {
         "dtype": str(llm.llm_engine.vllm_config.model_config.dtype).removeprefix("torch."),

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_attn_plugin.engine.model_rules import layer_kinds
-from vllm_attn_plugin.engine.reference import checkpoint_of
+from vllm_attn_plugin.engine.audit.deployed_reading import checkpoint_of
+from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.visibility.features import Feature
 
 SHORT, LONG = 24, 300
@@ -25,7 +25,7 @@ class Input:
 
 
 def inputs_for(config: Any, tokenizer: Any) -> Iterator[Input]:
-    model, kinds = config.model_config, layer_kinds(config)
+    model, kinds = config.model_config, forecast_of(config).kinds
     if model.is_encoder_decoder:
         yield _audio(model)
         return

@@ -14,27 +14,27 @@ from vllm_attn_plugin.patching.wrapping import wrap
 def _backend_path(
     original: Callable[..., str], platform: type, selected_backend: str | None, *args: Any, **kwargs: Any
 ) -> str:
-    from vllm_attn_plugin.diffusion import choice
+    from vllm_attn_plugin.diffusion import selection
 
     ask_stock = partial(original, platform, selected_backend, *args, **kwargs)
     # On an NPU this also imports MindIE-SD, whose operators fail unless that precedes any custom one.
-    stock_path = ask_stock() if choice.platform_name() in choice.VENDOR_PLATFORMS else None
-    chosen = choice.choose(selected_backend, stock_path)
+    stock_path = ask_stock() if selection.platform_name() in selection.VENDOR_PLATFORMS else None
+    chosen = selection.select(selected_backend, stock_path)
     logger.info_once("vllm-attn-plugin: diffusion attention runs on %s.", str(chosen))
     if notice := releases.notice("vllm-omni"):
         logger.warning_once("vllm-attn-plugin: %s", notice)
     if chosen.kernel is None:
         return stock_path or ask_stock()
-    if chosen.keeps_stock and stock_path == choice.SDPA.get_path():
-        return choice.MENDED_SDPA_PATH
-    return choice.SLOT_PATH
+    if chosen.keeps_stock and stock_path == selection.SDPA.get_path():
+        return selection.MENDED_SDPA_PATH
+    return selection.SLOT_PATH
 
 
 def _edit(platforms: ModuleType) -> None:
     from vllm_omni.diffusion.attention import selector
     from vllm_omni.diffusion.attention.backends.registry import register_diffusion_backend
 
-    from vllm_attn_plugin.diffusion.choice import AUTO_PLATFORMS, SLOT, SLOT_PATH, platform_name
+    from vllm_attn_plugin.diffusion.selection import AUTO_PLATFORMS, SLOT, SLOT_PATH, platform_name
 
     wanted = settings.backend() != settings.AUTO or platform_name() in AUTO_PLATFORMS
     if wanted and not SLOT.is_overridden():

@@ -58,7 +58,7 @@ def _check_stock_spans(layer: Any, mask: torch.Tensor | None) -> None:
     """For where `auto` has no kernel to mend the flash backend with, as on the Ascend 310P."""
     from vllm_omni.diffusion.attention.backends.flash_attn import FlashAttentionImpl
 
-    from vllm_attn_plugin.diffusion.choice import VENDOR_PLATFORMS, platform_name
+    from vllm_attn_plugin.diffusion.selection import VENDOR_PLATFORMS, platform_name
 
     is_flash = type(layer.attention) is FlashAttentionImpl and platform_name() in VENDOR_PLATFORMS
     is_paged = layer._scheduler_paged_kv and layer.paged_kv_cache_role is not None
@@ -72,7 +72,7 @@ def _check_stock_spans(layer: Any, mask: torch.Tensor | None) -> None:
 
 def _check_strategy(strategy: Any, metadata: Any) -> None:
     from vllm_attn_plugin.diffusion.call import is_keep_mask
-    from vllm_attn_plugin.diffusion.choice import platform_name
+    from vllm_attn_plugin.diffusion.selection import platform_name
 
     joint = (metadata.joint_query, metadata.joint_key, metadata.joint_value, metadata.joint_attn_mask)
     if not strategy.enabled and any(tensor is not None for tensor in joint):

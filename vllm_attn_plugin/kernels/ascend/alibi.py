@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend import contract
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall
 from vllm_attn_plugin.kernels.ascend.pages import Pages
 from vllm_attn_plugin.kernels.ascend.rows import short_and_long
@@ -71,7 +71,7 @@ def bias_calls(
     short, long = short_and_long(pieces)
     if len(short):
         rows, places = short.single_rows(), short.positions
-        most = min(_rows_that_fit(short, layer), limits.MAX_INFERENCE_SEQUENCES)
+        most = min(_rows_that_fit(short, layer), contract.MAX_INFERENCE_SEQUENCES)
         for first in range(0, len(rows), most):
             yield call(rows[first : first + most], places[first : first + most], masked=False)
     for index in range(len(long)):

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.ascend import large_heads, limits
+from vllm_attn_plugin.kernels.ascend import contract, large_heads
 from vllm_attn_plugin.kernels.ascend.alibi import BiasCall
 from vllm_attn_plugin.kernels.ascend.large_heads import LargeHeadCall
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall
@@ -30,7 +30,7 @@ from vllm_attn_plugin.visibility.pieces import Band, Pieces
 
 
 @dataclass(frozen=True)
-class Lengths:
+class GraphLengths:
     """How a captured call takes each replay's key lengths."""
 
     sequences: int
@@ -54,7 +54,7 @@ class Graph(Protocol):
     def tilings(self) -> Tilings:
         """To be passed to `rewrite_tilings` before each replay."""
 
-    def launch(self, kind: Hashable, lengths: Lengths, task: Task) -> None:
+    def launch(self, kind: Hashable, lengths: GraphLengths, task: Task) -> None:
         """Tasks of one `kind` may share a workspace."""
 
 
@@ -75,7 +75,7 @@ def why_not_captured(layer: LayerShape, window: int | None, rows: int) -> str | 
     """For a causal layer that the kernel takes, and steps of `rows` rows to a sequence."""
     if rows > MAX_DECODE_ROWS:
         return f"a sequence can have {MAX_DECODE_ROWS} rows in a graph, not {rows}"
-    if limits.reads_pages(layer) or (window is None and large_heads.suits(layer)):
+    if contract.reads_pages(layer) or (window is None and large_heads.suits(layer)):
         return None
     return f"the keys of {layer} are copied in each step"
 
@@ -93,13 +93,13 @@ def lower_for_graph(
         return PieceCalls([(slice(None), capped)], has_blind_rows=False)
 
     call: Capturable
-    if limits.takes_strides(layer):
-        lengths, sequences = Lengths(count, rows, False, InferenceCall.lengths_of), np.arange(count)
+    if contract.takes_strides(layer):
+        lengths, sequences = GraphLengths(count, rows, False, InferenceCall.lengths_of), np.arange(count)
         pieces = Pieces(band, sequences, sequences * rows, batch.query_lens, batch.query_lens)
         call = InferenceCall.of(pieces, layer, table)
     else:
         as_arguments = InferenceCall.lengths_of if layer.alibi else LargeHeadCall.lengths_of
-        lengths = Lengths(count, rows, True, as_arguments)
+        lengths = GraphLengths(count, rows, True, as_arguments)
         pages = Pages(table[:, None].expand(-1, rows, -1).flatten(0, 1).contiguous(), layer)
         if layer.alibi:
             from_end = torch.arange(-rows, 0, dtype=torch.float32, device=layer.device)

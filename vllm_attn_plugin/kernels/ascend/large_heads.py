@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_attn_plugin.kernels.ascend import limits
+from vllm_attn_plugin.kernels.ascend import contract
 from vllm_attn_plugin.kernels.ascend.availability import has_paged_operator
 from vllm_attn_plugin.kernels.ascend.pages import Pages
 from vllm_attn_plugin.kernels.ascend.task import Launch, Task
@@ -20,7 +20,7 @@ BLOCK_SIZES = range(16, 128 + 1, 16)
 
 def suits(layer: LayerShape) -> bool:
     return (
-        layer.dtype in limits.HALF
+        layer.dtype in contract.HALF
         and layer.head_size in HEAD_SIZES
         and layer.block_size in BLOCK_SIZES
         and not layer.features

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from vllm_attn_plugin.kernels.ascend import large_heads, limits
+from vllm_attn_plugin.kernels.ascend import contract, large_heads
 from vllm_attn_plugin.kernels.ascend.alibi import bias_calls
 from vllm_attn_plugin.kernels.ascend.large_heads import LargeHeadCall
 from vllm_attn_plugin.kernels.ascend.operators import InferenceCall, TrainingCall
@@ -16,7 +16,7 @@ from vllm_attn_plugin.kernels.ascend.pages import Pages, block_step
 from vllm_attn_plugin.kernels.ascend.rows import short_and_long
 from vllm_attn_plugin.kernels.ascend.softcap import CappedCall
 from vllm_attn_plugin.kernels.lowering import Lowering, NoKeys, Operands, Rearranged
-from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows
+from vllm_attn_plugin.kernels.piecewise import PieceCall, PieceCalls, ScratchPages, block_rows
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.batch import HostBatch
 from vllm_attn_plugin.visibility.pieces import Pieces, to_pieces
@@ -27,8 +27,8 @@ def lower(batch: HostBatch, layer: LayerShape, block_table: torch.Tensor | None)
         return NoKeys()
     if block_table is not None:
         source = (batch, groups, layer, block_table)
-        if limits.reads_pages(layer):
-            return InPlaceIfDense(_over_pages(*source), source, limits.takes_strides(layer))
+        if contract.reads_pages(layer):
+            return InPlaceIfDense(_over_pages(*source), source, contract.takes_strides(layer))
         if large_heads.suits(layer) and (in_place := _decoding_large_heads(*source)):
             return InPlaceIfDense(in_place, source, takes_strides=False)
     return _over_packed_keys(batch, groups, layer, block_table)
@@ -48,7 +48,7 @@ class InPlaceIfDense(Lowering):
 
     def run(self, operands: Operands) -> None:
         caches, layer = (operands.key, operands.value), self.source[2]
-        is_readable = limits.has_dense_blocks(*caches) if self.takes_strides else block_step(*caches, layer)
+        is_readable = contract.has_dense_blocks(*caches) if self.takes_strides else block_step(*caches, layer)
         (self.in_place if is_readable else self.copying).run(operands)
 
 
@@ -71,11 +71,13 @@ def _over_pages(
     return PieceCalls.of(batch, calls, layer.device)
 
 
-def _paged_calls(pieces: Pieces, layer: LayerShape, table: torch.Tensor) -> Iterator[tuple[Pieces, Call]]:
+def _paged_calls(
+    pieces: Pieces, layer: LayerShape, table: torch.Tensor
+) -> Iterator[tuple[Pieces, PieceCall]]:
     if layer.alibi:
         yield from bias_calls(pieces, layer, table)
         return
-    for part in limits.split(pieces, limits.MAX_INFERENCE_SEQUENCES):
+    for part in contract.split(pieces, contract.MAX_INFERENCE_SEQUENCES):
         if layer.softcap:
             yield part, CappedCall.of(part, layer, table)
         else:
@@ -90,7 +92,7 @@ def _decoding_large_heads(
     calls = [
         (part, LargeHeadCall(Pages.of(block_table, part, layer), LargeHeadCall.lengths_of(part.key_lens)))
         for pieces in filter(len, short)
-        for part in limits.split(pieces.single_rows(), limits.MAX_INFERENCE_SEQUENCES)
+        for part in contract.split(pieces.single_rows(), contract.MAX_INFERENCE_SEQUENCES)
     ]
     if not calls:
         return None
@@ -105,27 +107,27 @@ def _over_packed_keys(
     batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor | None
 ) -> Lowering:
     overlapping = np.bincount(np.concatenate([pieces.sequence for pieces in groups])).max() > 1
-    too_long = batch.key_lens.max() > limits.MAX_TOKENS
+    too_long = batch.key_lens.max() > contract.MAX_TOKENS
     wants_pages = overlapping or too_long or layer.softcap or layer.alibi
     keys = PackedKeys(batch, groups, layer, block_table, by_band=not wants_pages)
-    if wants_pages and limits.suits_inference(layer):
-        pages = ScratchPages.of(replace(batch, key_lens=keys.lengths), limits.BLOCK_SIZE, layer.device)
-        paged = replace(layer, block_size=limits.BLOCK_SIZE)
+    if wants_pages and contract.suits_inference(layer):
+        pages = ScratchPages.of(replace(batch, key_lens=keys.lengths), contract.BLOCK_SIZE, layer.device)
+        paged = replace(layer, block_size=contract.BLOCK_SIZE)
         return Rearranged(keys, Rearranged(pages, _over_pages(batch, keys.groups, paged, pages.block_table)))
-    if (longest := keys.lengths.max()) > limits.MAX_TOKENS:
+    if (longest := keys.lengths.max()) > contract.MAX_TOKENS:
         raise ValueError(
-            f"For this dtype and head size, the ascend kernel takes {limits.MAX_TOKENS} keys in a sequence, "
-            f"not {longest}. Use the torch kernel."
+            f"For this dtype and head size, the ascend kernel takes {contract.MAX_TOKENS} keys in a "
+            f"sequence, not {longest}. Use the torch kernel."
         )
     return Rearranged(keys, PieceCalls.of(batch, _packed_calls(keys, layer), layer.device))
 
 
-def _packed_calls(keys: PackedKeys, layer: LayerShape) -> Iterator[tuple[Pieces, Call]]:
+def _packed_calls(keys: PackedKeys, layer: LayerShape) -> Iterator[tuple[Pieces, PieceCall]]:
     """Pieces of one sequence overlap in their keys, so each gets a call of its own, and no copy."""
-    inference = limits.suits_inference(layer)
-    most = limits.MAX_INFERENCE_SEQUENCES if inference else limits.MAX_TRAINING_SEQUENCES
+    inference = contract.suits_inference(layer)
+    most = contract.MAX_INFERENCE_SEQUENCES if inference else contract.MAX_TRAINING_SEQUENCES
     for pieces in keys.groups:
-        for part in limits.split(pieces, most, keys.starts):
+        for part in contract.split(pieces, most, keys.starts):
             start = int(keys.starts[part.sequence[0]])
             rows = slice(start, start + int(part.key_lens.sum()))
             yield part, (InferenceCall if inference else TrainingCall).of(part, layer, rows)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from vllm_attn_plugin.kernels.ascend.limits import has_dense_blocks
+from vllm_attn_plugin.kernels.ascend.contract import has_dense_blocks
 from vllm_attn_plugin.kernels.piecewise import block_rows
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.pieces import Pieces

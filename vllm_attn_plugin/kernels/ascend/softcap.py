@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vllm_attn_plugin.kernels.ascend.availability import FLASH_MODULE
-from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
+from vllm_attn_plugin.kernels.ascend.contract import BLOCK_SIZE
 from vllm_attn_plugin.kernels.ascend.pages import Pages
 from vllm_attn_plugin.kernels.ascend.rows import MAX_DECODE_ROWS
 from vllm_attn_plugin.kernels.lowering import Operands

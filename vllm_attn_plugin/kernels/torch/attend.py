@@ -14,7 +14,7 @@ from vllm_attn_plugin.kernels.torch.tiles import Keys, Stack
 
 
 @dataclass(frozen=True)
-class Tiles(Lowering):
+class TiledBatch(Lowering):
     stacks: list[Stack]
     untiled: list[Prompt | Decode]  # sequences that need no tiles
     has_blind_rows: bool  # rows that see no key are in no tile

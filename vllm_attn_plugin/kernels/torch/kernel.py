@@ -5,7 +5,7 @@ import torch
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.lowering import Lowering
 from vllm_attn_plugin.kernels.shape import LayerShape
-from vllm_attn_plugin.kernels.torch.attend import Tiles
+from vllm_attn_plugin.kernels.torch.attend import TiledBatch
 from vllm_attn_plugin.kernels.torch.tiles import to_tiles
 from vllm_attn_plugin.visibility.device_batch import Batch
 
@@ -22,7 +22,7 @@ class TorchKernel(Kernel):
         return None
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
-        return Tiles(*to_tiles(batch.to_host(), layer, block_table))
+        return TiledBatch(*to_tiles(batch.to_host(), layer, block_table))
 
 
 KERNEL = TorchKernel()

@@ -1,6 +1,6 @@
 """Tiles for Battlemage and Max, chosen by what Intel's compiler spills. No card has timed them.
 
-`make intel-compile` prints the spills.
+`make intel` prints the spills.
 """
 
 from typing import Any

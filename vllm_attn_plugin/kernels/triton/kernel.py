@@ -29,14 +29,14 @@ class TritonKernel(Kernel):
             return None
         return f"it needs a GPU, or TRITON_INTERPRET=1 on the CPU, and the device is {device.type}"
 
-    def refusal(self, layer: LayerShape, features: Features) -> str | None:
+    def unsupported(self, layer: LayerShape, features: Features) -> str | None:
         if (size := max(layer.head_size, layer.value_size)) > MAX_HEAD_SIZE:
             return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
         if layer.device.type == "cpu" and layer.dtype == torch.bfloat16:
             return "Triton's interpreter cannot multiply bfloat16"
         if layer.kv_dtype == torch.float8_e4m3fn and _is_nvidia_before_ada(layer.device):
             return "Triton reads float8_e4m3fn only from NVIDIA compute capability 8.9"
-        return super().refusal(layer, features)
+        return super().unsupported(layer, features)
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         from vllm_attn_plugin.kernels.triton.launch import Launches

@@ -8,7 +8,7 @@ from enum import Enum
 
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu import wheel
-from vllm_attn_plugin.kernels.xpu.wheel import Decode, Prefill
+from vllm_attn_plugin.kernels.xpu.wheel import DecodeKernel, Prefill
 
 MAX_HEAD_SIZE = 512
 
@@ -33,7 +33,8 @@ def has_decode(layer: LayerShape, windowed: bool) -> bool:
         return False
     group, tile = 8 if layer.group <= 8 else 16, key_tile(layer.block_size)
     return all(
-        Decode(group, _bucket(layer, library.decode_buckets), tile, windowed, layer.sinks) in library.decode
+        DecodeKernel(group, _bucket(layer, library.decode_buckets), tile, windowed, layer.sinks)
+        in library.decode
         for library in wheel.installed().libraries
     )
 

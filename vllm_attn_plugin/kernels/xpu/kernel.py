@@ -31,9 +31,9 @@ class XpuKernel(Kernel):
     def unavailable(self, device: torch.device) -> str | None:
         return operators.unavailable(device)
 
-    def refusal(self, layer: LayerShape, features: Features) -> str | None:
-        if refusal := super().refusal(layer, features):
-            return refusal
+    def unsupported(self, layer: LayerShape, features: Features) -> str | None:
+        if reason := super().unsupported(layer, features):
+            return reason
         if layer.kv_dtype not in (layer.dtype, *operators.FP8_FORMATS):
             return f"it reads no {dtype_name(layer.kv_dtype)} cache"
         step, most = 16 // layer.kv_dtype.itemsize, inventory.MAX_HEAD_SIZE
@@ -46,11 +46,11 @@ class XpuKernel(Kernel):
             return f"it takes block sizes of 16, 32 or a multiple of 64, not {layer.block_size}"
         return missing_kernel(layer, features)
 
-    def tensor_refusal(
+    def unsupported_tensors(
         self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
     ) -> str | None:
-        refusal = tensors.cache_refusal(key, value) if key.dim() == 4 else None
-        return refusal or (None if sinks is None else tensors.sinks_refusal(sinks, dtype))
+        reason = tensors.unsupported_cache(key, value) if key.dim() == 4 else None
+        return reason or (None if sinks is None else tensors.unsupported_sinks(sinks, dtype))
 
     def lower(self, batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> Lowering:
         return lower(batch, layer, block_table)

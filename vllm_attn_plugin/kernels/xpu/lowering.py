@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vllm_attn_plugin.kernels.lowering import Lowering, Operands, Rearranged
-from vllm_attn_plugin.kernels.piecewise import Call, PieceCalls, ScratchPages, block_rows, parts_of
+from vllm_attn_plugin.kernels.piecewise import PieceCall, PieceCalls, ScratchPages, block_rows, parts_of
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.kernels.xpu.direct import DirectCalls, is_plain
@@ -75,7 +75,7 @@ def lower(batch: Batch, layer: LayerShape, block_table: torch.Tensor | None) -> 
 def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor) -> Lowering:
     assert layer.block_size is not None
     block_table = block_table[:, : -(-int(batch.key_lens.max()) // layer.block_size)]
-    calls: list[tuple[Pieces, Call]] = []
+    calls: list[tuple[Pieces, PieceCall]] = []
     for pieces in groups:
         if needs_single_rows(layer, pieces.band):
             pieces = pieces.single_rows()
@@ -103,7 +103,7 @@ def _fits_packed(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> bool:
     return bool(whole) and has_prefill(layer, mask_of(pieces.band))
 
 
-def _packed_call(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> Call:
+def _packed_call(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> PieceCall:
     # The other sequences stay in the call with no rows, so that it steps over their keys.
     query_lens = np.zeros_like(batch.query_lens)
     query_lens[pieces.sequence] = pieces.query_lens

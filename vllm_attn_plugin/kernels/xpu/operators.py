@@ -14,7 +14,7 @@ from vllm_attn_plugin.kernels.cache import CacheWrite
 from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.piecewise import with_positive_scale
 from vllm_attn_plugin.kernels.shape import Scoring
-from vllm_attn_plugin.kernels.xpu.tensors import cache_refusal, loadable, widened
+from vllm_attn_plugin.kernels.xpu.tensors import loadable, unsupported_cache, widened
 from vllm_attn_plugin.kernels.xpu.wheel import TESTED_VERSION
 
 FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
@@ -114,8 +114,8 @@ def attend(operands: Operands, **options: Any) -> torch.Tensor:
     query, key, value, out, scoring = operands
     if key.dim() == 3:
         key, value = loadable(key), loadable(value)
-    elif refusal := cache_refusal(key, value):  # routes avoid this, and a wrong answer would be silent
-        raise ValueError(f"The xpu kernel cannot run: {refusal}. Set {settings.BACKEND_VARIABLE}=triton.")
+    elif reason := unsupported_cache(key, value):  # routes avoid this, and a wrong answer would be silent
+        raise ValueError(f"The xpu kernel cannot run: {reason}. Set {settings.BACKEND_VARIABLE}=triton.")
     if key.dtype in FP8_FORMATS:
         options["k_descale"], options["v_descale"] = _scales(scoring, query.device)
     query, scale = with_positive_scale(query, scoring.scale)

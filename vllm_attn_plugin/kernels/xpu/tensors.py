@@ -1,4 +1,4 @@
-"""What Intel's kernels assume of their tensors, mostly unchecked. Each refusal says why one does not fit."""
+"""What Intel's kernels assume of their tensors, mostly unchecked. Each check says why one does not fit."""
 
 import math
 import re
@@ -30,7 +30,7 @@ def loadable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_loadable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def cache_refusal(key: torch.Tensor, value: torch.Tensor) -> str | None:
+def unsupported_cache(key: torch.Tensor, value: torch.Tensor) -> str | None:
     """The kernels address both caches as rows one token apart, gaps between their blocks included."""
     if not (is_loadable(key) and is_loadable(value)):
         return (
@@ -43,8 +43,8 @@ def cache_refusal(key: torch.Tensor, value: torch.Tensor) -> str | None:
             "it needs the blocks of keys and of values the same whole number of rows apart, "
             f"but their strides are {key.stride()} and {value.stride()}"
         )
-    if refusal := padding_refusal(key):
-        return refusal
+    if reason := unsupported_padding(key):
+        return reason
     if (rows := len(key) * rows_per_block) > SURFACE_ROWS and rows > (most := _most_rows(key.device)):
         return f"the cache has {len(key)} blocks, and on this card it can address {most // rows_per_block}"
     too_large = len(key) * key.stride(0) * key.element_size() > MAX_COPIED_BYTES
@@ -53,7 +53,7 @@ def cache_refusal(key: torch.Tensor, value: torch.Tensor) -> str | None:
     return None
 
 
-def padding_refusal(cache: torch.Tensor) -> str | None:
+def unsupported_padding(cache: torch.Tensor) -> str | None:
     """The kernels count the distance between blocks in tiles of keys, and silently drop the remainder."""
     rows, tile = cache.stride(0) // cache.stride(1), key_tile(cache.shape[1])
     if rows % tile:
@@ -88,7 +88,7 @@ def _has_room(value: torch.Tensor, size: int) -> bool:
     return int(value.storage_offset()) >= size - value.shape[-1] and min(value.stride()[:-1]) >= size
 
 
-def sinks_refusal(sinks: torch.Tensor, dtype: torch.dtype) -> str | None:
+def unsupported_sinks(sinks: torch.Tensor, dtype: torch.dtype) -> str | None:
     """The kernels take sinks in the query's dtype, and a sink's weight is exponential in it."""
     if sinks.dtype == dtype:
         return None

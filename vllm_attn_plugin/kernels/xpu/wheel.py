@@ -30,7 +30,7 @@ class Prefill(NamedTuple):
     sinks: bool
 
 
-class Decode(NamedTuple):
+class DecodeKernel(NamedTuple):
     group: int  # 8 for up to that many query heads per KV head, or else 16
     bucket: int
     key_tile: int
@@ -42,12 +42,12 @@ class Library(NamedTuple):
     """The kernels for one generation of cards."""
 
     prefill: frozenset[Prefill]
-    decode: frozenset[Decode]
+    decode: frozenset[DecodeKernel]
     prefill_buckets: list[int]
     decode_buckets: list[int]
 
     @classmethod
-    def of(cls, prefill: set[Prefill], decode: set[Decode]) -> "Library":
+    def of(cls, prefill: set[Prefill], decode: set[DecodeKernel]) -> "Library":
         buckets = (sorted(_BUCKETS | {each.bucket for each in kernels}) for kernels in (prefill, decode))
         return cls(frozenset(prefill), frozenset(decode), *buckets)
 
@@ -86,7 +86,7 @@ def read_library(path: Path) -> Library:
         if policy and len(flags) >= 4 and not any(flags[4:]):
             prefill.add(Prefill(int(policy[1]), bool(policy[2]), *flags[:4]))
         elif len(sizes) == 3 and len(flags) >= 3 and not any([flags[0], *flags[3:]]):
-            decode.add(Decode(sizes[0], sizes[1], sizes[2], flags[1], flags[2]))
+            decode.add(DecodeKernel(sizes[0], sizes[1], sizes[2], flags[1], flags[2]))
     return Library.of(prefill, decode)
 
 
@@ -140,5 +140,5 @@ def tested_library() -> Library:
     }
     return Library.of(
         {Prefill(size, b16, *kind) for kind in prefill for size in prefill[kind] for b16 in (False, True)},
-        {Decode(kind[0], size, *kind[1:]) for kind in decode for size in decode[kind]},
+        {DecodeKernel(kind[0], size, *kind[1:]) for kind in decode for size in decode[kind]},
     )

@@ -12,13 +12,13 @@ import torch
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
-from vllm_attn_plugin.engine.backend import PluginBackend
-from vllm_attn_plugin.engine.builder import PluginMetadataBuilder
-from vllm_attn_plugin.engine.impl import PluginImpl
+from vllm_attn_plugin.engine.backend.builder import PluginMetadataBuilder
+from vllm_attn_plugin.engine.backend.classes import PluginBackend
+from vllm_attn_plugin.engine.backend.impl import PluginImpl
+from vllm_attn_plugin.engine.backend.step import Step
 from vllm_attn_plugin.engine.policy import KVCache
-from vllm_attn_plugin.engine.step import Step
+from vllm_attn_plugin.kernels.ascend.contract import BLOCK_SIZE
 from vllm_attn_plugin.kernels.ascend.graphs import rewrite_tilings
-from vllm_attn_plugin.kernels.ascend.limits import BLOCK_SIZE
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.platforms.ascend import full_graphs, step_fields
 from vllm_attn_plugin.platforms.ascend.step import AclGraph, NpuStep
@@ -82,7 +82,7 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
-        step_fields.require(vllm_config.model_config)
+        step_fields.require(vllm_config)
         layers = vllm_config.compilation_config.static_forward_context
         for impl in (layers[name].impl for name in layer_names if name in layers):
             if not isinstance(impl, PluginImpl):  # a quantised checkpoint swaps the class as it loads
@@ -174,33 +174,33 @@ class NpuBackend(PluginBackend):
         return BLOCK_SIZE
 
 
-class AscendImpl(NpuImpl):
+class NpuAscendImpl(NpuImpl):
     kernel = get_kernel("ascend")
 
 
-class AscendBackend(NpuBackend):
-    impl_class = AscendImpl
+class NpuAscendBackend(NpuBackend):
+    impl_class = NpuAscendImpl
 
 
-class XpuImpl(NpuImpl):
+class NpuXpuImpl(NpuImpl):
     kernel = get_kernel("xpu")
 
 
-class XpuBackend(NpuBackend):
-    impl_class = XpuImpl
+class NpuXpuBackend(NpuBackend):
+    impl_class = NpuXpuImpl
 
 
-class TritonImpl(NpuImpl):
+class NpuTritonImpl(NpuImpl):
     kernel = get_kernel("triton")
 
 
-class TritonBackend(NpuBackend):
-    impl_class = TritonImpl
+class NpuTritonBackend(NpuBackend):
+    impl_class = NpuTritonImpl
 
 
-class TorchImpl(NpuImpl):
+class NpuTorchImpl(NpuImpl):
     kernel = get_kernel("torch")
 
 
-class TorchBackend(NpuBackend):
-    impl_class = TorchImpl
+class NpuTorchBackend(NpuBackend):
+    impl_class = NpuTorchImpl

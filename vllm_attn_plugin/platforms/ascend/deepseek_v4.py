@@ -6,7 +6,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.refusals import refusal
-from vllm_attn_plugin.engine.untested import unproven
+from vllm_attn_plugin.engine.selection.untested import unproven
 from vllm_attn_plugin.platforms.ascend import release
 
 PATCH_NAME, MODEL_TYPE = "deepseek_v4_images", "deepseek_v4"

@@ -3,9 +3,9 @@
 import torch
 from vllm.config import VllmConfig
 
+from vllm_attn_plugin.kernels.ascend.contract import takes_strides
 from vllm_attn_plugin.kernels.ascend.graphs import why_not_captured
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
-from vllm_attn_plugin.kernels.ascend.limits import takes_strides
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
 from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.visibility.features import Feature
@@ -23,8 +23,8 @@ def why_not(config: VllmConfig, kernel: str, spec: LayerSpec) -> str | None:
     if not spec.cached or spec.mask.direction is not Direction.CAUSAL or spec.mask.chunk:
         return "only causal decoding is captured"
     layer = spec.shape(KERNEL, torch.device("cpu"))
-    if refusal := KERNEL.refusal(layer, spec.features - _NOT_IN_DECODING):
-        return f"the {KERNEL.name} kernel cannot run this attention: {refusal}"
+    if limit := KERNEL.unsupported(layer, spec.features - _NOT_IN_DECODING):
+        return f"the {KERNEL.name} kernel cannot run this attention: {limit}"
     if config.model_config.is_hybrid and not takes_strides(layer):
         return "a hybrid model's pages are padded, and this layer's operator takes no strides"
     return why_not_captured(layer, spec.mask.window, rows=1 + config.num_speculative_tokens)

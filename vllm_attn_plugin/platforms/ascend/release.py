@@ -1,4 +1,4 @@
-"""What the installed vllm-ascend is like, found by looking. Where none is, the tested release is assumed."""
+"""What the installed vllm-ascend does. If none is installed, the answers are the tested release's."""
 
 import inspect
 import sys
@@ -20,7 +20,7 @@ _WINDOW = 8
 
 
 def has_file(path: str, when_absent: bool = True) -> bool:
-    """Importing its modules would need a worker's device. `when_absent` is the tested release's answer."""
+    """Whether vllm-ascend has this file. `when_absent` is the tested release's answer."""
     if find_spec("vllm_ascend") is None:
         return when_absent
     return resources.files("vllm_ascend").joinpath(path).is_file()
@@ -34,11 +34,15 @@ def file_has(path: str, text: str) -> bool:
 
 def updates_any_backend() -> bool:
     """Whether a replay gives new lengths to all captured calls. 0.29 and 0.30 ask whose backend it is."""
-    return has_file("compilation/updatable_graph.py") and not file_has("utils.py", "use_updatable_graph")
+    if find_spec("vllm_ascend") is None:
+        return True
+    # Only a replay on a device would show it, so the text is read. Text that we do not know counts as no.
+    replays_tasks = file_has("worker/v2/aclgraph_utils.py", "if self.graphs[desc].tasks:")
+    return replays_tasks and not file_has("utils.py", "use_updatable_graph")
 
 
 def is_310p() -> bool:
-    """Each build of vllm-ascend is for one chip, so this needs no device."""
+    """Whether vllm-ascend was built for the 310P. Each build is for one chip, so this needs no device."""
     if not has_file("_build_info.py", when_absent=False):
         return False
     from vllm_ascend import _build_info
@@ -60,7 +64,7 @@ def has_decoder_method(module: ModuleType) -> bool:
 
 
 def takes_span_steps() -> bool:
-    """Whether its backend still has the method that we hand those steps in by."""
+    """Whether its backend still has the method at which `ascend_span_steps` diverts a step."""
     return (module := sys.modules.get(ATTENTION_MODULE)) is None or has_decoder_method(module)
 
 
@@ -74,7 +78,7 @@ def widens_causal_windows() -> bool | None:
 
 
 def drops_encoder_windows() -> bool | None:
-    """Whether an encoder's operator is told nothing of the window. None as above."""
+    """Whether an encoder's operator is told nothing of the window. None if its code is unknown to us."""
     if (module := sys.modules.get(ATTENTION_MODULE)) is None:
         return True
     arguments = _arguments(module, ENCODER_METHOD, False)
@@ -89,7 +93,7 @@ class _Called(Exception):
 
 
 class _Operators:
-    """In place of `torch_npu`: the first call ends the probe."""
+    """Stands in for `torch_npu`. Its first call raises, with the arguments."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return self._stop
@@ -113,8 +117,8 @@ def _arguments(module: ModuleType, method: str, sinks: bool) -> dict[str, Any]:
         )
         original = inspect.unwrap(getattr(type(impl), method))
         scope = {"torch_npu": _Operators(), "_EXTRA_CTX": SimpleNamespace(capturing=False)}
-        probe = FunctionType(original.__code__, original.__globals__ | scope, method, original.__defaults__)
-        probe(impl, rows, rows, rows, step, rows)
+        dry_run = FunctionType(original.__code__, original.__globals__ | scope, method, original.__defaults__)
+        dry_run(impl, rows, rows, rows, step, rows)
     except _Called as call:
         return call.args[0]
     except Exception as error:  # code that we have not seen may raise anything

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from vllm_attn_plugin.engine.step import Step
-from vllm_attn_plugin.kernels.ascend.graphs import Lengths, lower_for_graph
+from vllm_attn_plugin.engine.backend.step import Step
+from vllm_attn_plugin.kernels.ascend.graphs import GraphLengths, lower_for_graph
 from vllm_attn_plugin.kernels.ascend.softcap import Tilings
 from vllm_attn_plugin.kernels.ascend.task import Task
 from vllm_attn_plugin.kernels.lowering import Lowering
@@ -21,7 +21,7 @@ class NpuStep(Step):
     decode_rows: int = 1  # a token and its drafts
     graph: "AclGraph | None" = None  # set for the step that is captured
     _captured: dict[tuple, Lowering] = field(default_factory=dict)
-    _replay_arguments: dict[Lengths, dict[str, Any]] = field(default_factory=dict)
+    _replay_arguments: dict[GraphLengths, dict[str, Any]] = field(default_factory=dict)
 
     # vllm-ascend sizes its collectives by the first, and fuses a matmul with one only if all rows prefill.
     @property
@@ -48,7 +48,7 @@ class NpuStep(Step):
             self._captured[kind] = lower_for_graph(batch, shape, self.block_table, self.graph)
         return self._captured[kind]
 
-    def replay_arguments(self, lengths: Lengths) -> dict[str, Any]:
+    def replay_arguments(self, lengths: GraphLengths) -> dict[str, Any]:
         """Made when the first captured call of this kind asks."""
         if (known := self._replay_arguments.get(lengths)) is None:
             query_lens = self.batch.query_lens
@@ -68,7 +68,7 @@ class AclGraph:
     layer_name: str  # any of the builder's layers: they share each step
     tilings: Tilings = field(default_factory=dict)
 
-    def launch(self, kind: Hashable, lengths: Lengths, task: Task) -> None:
+    def launch(self, kind: Hashable, lengths: GraphLengths, task: Task) -> None:
         from vllm_ascend.compilation.updatable_graph import get_capture_resource, register_task
 
         arguments = task.arguments | {"workspace": get_capture_resource(kind, task.make_workspace)}
@@ -78,7 +78,7 @@ class AclGraph:
 @dataclass(frozen=True, eq=False)  # vllm-ascend fails on two tasks whose providers are equal
 class LengthsProvider:
     layer_name: str
-    lengths: Lengths
+    lengths: GraphLengths
 
     def resolve(self, steps: Mapping[str, NpuStep]) -> dict[str, Any]:
         return steps[self.layer_name].replay_arguments(self.lengths)

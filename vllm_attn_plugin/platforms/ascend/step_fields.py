@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 
+from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.platforms.ascend.stock import ACCEPT_STOCK
 
 STATES_MODULE, MAKE_STATE = "vllm_ascend.worker.v2.model_states", "init_asecnd_model_state"  # sic
-ATTACHED = "_vllm_attn_plugin_has_step_fields"  # on a model's configuration
 
 current_fields: ContextVar[dict[str, Any]] = ContextVar("step_fields")
 
@@ -52,9 +52,9 @@ _MISSING_FIELDS = (
 )
 
 
-def require(model: ModelConfig) -> None:
+def require(config: VllmConfig) -> None:
     """Refuse a model whose fields we cannot reach: it would be wrong, and nothing would say so."""
-    if (needed := needed_by(model)) and not getattr(model, ATTACHED, False):
+    if (needed := needed_by(config.model_config)) and not state_of(config).has_step_fields:
         missing = " and ".join(each.description for each in needed)
         raise RuntimeError(
             f"vllm-attn-plugin cannot get this model's {missing} from vllm-ascend, whose runner does not "
@@ -63,7 +63,7 @@ def require(model: ModelConfig) -> None:
 
 
 def fields(model: ModelConfig) -> dict[str, Any]:
-    """For the step that is being prepared."""
+    """The fields of the step that is being prepared."""
     if not needed_by(model):
         return {}
     if (found := current_fields.get(None)) is None:

@@ -1,4 +1,4 @@
-"""Where vllm-ascend's own attention is wrong for a layer, and which patch corrects it."""
+"""Where vllm-ascend's own attention is wrong for a layer, and which patch mends it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.compat import flags_encoder_layers_causal
+from vllm_attn_plugin.kernels.ascend.contract import suits_inference
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
-from vllm_attn_plugin.kernels.ascend.limits import suits_inference
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
 from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.visibility.features import Feature
 
 ACCEPT_STOCK = f"set {settings.BACKEND_VARIABLE}=off to accept vllm-ascend's attention"
-# The patches that correct it in place.
+# The patches that mend it in place.
 CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS = (
     "ascend_causal_window",
     "ascend_encoder_window",
@@ -32,54 +32,54 @@ _SPECIAL_HEAD_SIZE = 512  # beyond the inference operator, but vllm-ascend has a
 _SINK_HEAD_SIZES = (64, 128)
 
 
-class Fault(NamedTuple):
+class StockFault(NamedTuple):
     description: str
-    correction: str | None = None  # without one, only another backend is right
+    mend: str | None = None  # without one, only another backend is right
 
 
-def faults(config: VllmConfig, spec: LayerSpec) -> list[Fault]:
+def faults(config: VllmConfig, spec: LayerSpec) -> list[StockFault]:
     model, window = config.model_config, spec.mask.window
     if (model.architecture or "").startswith(_OWN_ARCHITECTURES):
         return []
     if window is not None and window >= model.max_model_len:  # it hides nothing
         window = None
-    found = [Fault(f"vllm-ascend ignores {each.value}") for each in _IGNORED if each in spec.features]
+    found = [StockFault(f"vllm-ascend ignores {each.value}") for each in _IGNORED if each in spec.features]
     return [*found, *(_cached_faults if spec.cached else _encoder_faults)(config, spec, window)]
 
 
-def _encoder_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[Fault]:
+def _encoder_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[StockFault]:
     if window is not None and (drops := release.drops_encoder_windows()) is not False:
         is_reached = not any(_other_attention(config, spec))
-        correction = ENCODER_WINDOW if drops and is_reached else None
-        yield Fault("vllm-ascend ignores a window in an encoder", correction)
+        mend = ENCODER_WINDOW if drops and is_reached else None
+        yield StockFault("vllm-ascend ignores a window in an encoder", mend)
     if spec.scores.sinks:
-        yield Fault("vllm-ascend ignores sinks in an encoder")
+        yield StockFault("vllm-ascend ignores sinks in an encoder")
     predates_hybrids = not release.has_file("worker/v2/model_states/hybrid_encoder.py")
     if config.model_config.is_hybrid and predates_hybrids and flags_encoder_layers_causal():
-        yield Fault("this vllm-ascend runs a hybrid model's bidirectional layers as causal")
+        yield StockFault("this vllm-ascend runs a hybrid model's bidirectional layers as causal")
 
 
-def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[Fault]:
+def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[StockFault]:
     if spec.mask.spans:
-        # The correction runs the plugin's kernel.
-        is_correctable = release.takes_span_steps() and not any(stock_only_options(config))
-        yield Fault(IGNORES_SPANS, SPAN_STEPS if is_correctable else None)
+        # The mend runs the plugin's kernel.
+        is_mendable = release.takes_span_steps() and not any(stock_only_options(config))
+        yield StockFault(IGNORES_SPANS, SPAN_STEPS if is_mendable else None)
     if option := next(_other_attention(config, spec), None):
         for name, is_used in (("a window", window is not None), ("sinks", spec.scores.sinks)):
             if is_used:
-                yield Fault(f"vllm-ascend does not honour {name} with {option}")
+                yield StockFault(f"vllm-ascend does not honour {name} with {option}")
     elif window is not None and spec.mask.direction is not Direction.BY_SEQUENCE:
         yield from _wide_window(window)
     if Feature.VALUE_SIZE in spec.features:
-        yield Fault("vllm-ascend takes a layer's values to have the head size of its keys")
+        yield StockFault("vllm-ascend takes a layer's values to have the head size of its keys")
     if beyond := _beyond_its_operator(spec):
-        yield Fault(f"vllm-ascend's operator for cached keys does not take {beyond}")
+        yield StockFault(f"vllm-ascend's operator for cached keys does not take {beyond}")
 
 
-def _wide_window(window: int) -> Iterator[Fault]:
+def _wide_window(window: int) -> Iterator[StockFault]:
     if (widens := release.widens_causal_windows()) is not False:
-        correction = CAUSAL_WINDOW if widens and window > 1 else None  # a reach of 0 would mean no window
-        yield Fault("vllm-ascend lets a causal window see one key too many", correction)
+        mend = CAUSAL_WINDOW if widens and window > 1 else None  # a reach of 0 would mean no window
+        yield StockFault("vllm-ascend lets a causal window see one key too many", mend)
 
 
 def _beyond_its_operator(spec: LayerSpec) -> str | None:
@@ -109,7 +109,7 @@ def context_parallel_options(config: VllmConfig) -> Iterator[str]:
 
 
 def _other_attention(config: VllmConfig, spec: LayerSpec) -> Iterator[str]:
-    """Each option in use that gives this layer other code than the methods that we correct."""
+    """Each option in use that gives this layer other code than the methods that we mend."""
     yield from _replacements(config)
     if spec.cached:
         yield from _quantised_cache(config)

@@ -10,13 +10,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-def _answers_for_another() -> bool:
-    """Under `explain --platform`, whose answer the CPU's own limits must not change."""
-    from vllm_attn_plugin.engine.policy import assumed_platform
-
-    return assumed_platform() not in (None, "cpu")
-
-
 class CpuPluginPlatform(Platform):
     """Out of tree rather than `CpuPlatform`, so that vLLM's layers use their plain torch forms."""
 
@@ -27,7 +20,6 @@ class CpuPluginPlatform(Platform):
     dist_backend = "gloo"
     # Some sampling functions are compiled in every mode, which would need a C++ compiler.
     simple_compile_backend = "eager"
-    plugin_policy = "vllm_attn_plugin.platforms.cpu.policy.CpuPolicy"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -42,7 +34,7 @@ class CpuPluginPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
     ) -> str:
-        """Only layers that our backends do not take come here."""
+        """The backend of a layer that ours do not serve, which the user must have named."""
         if selected_backend is None:
             raise ValueError(
                 "On the CPU, vllm-attn-plugin serves dense attention, not MLA or sparse layers. "
@@ -56,11 +48,7 @@ class CpuPluginPlatform(Platform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return not _answers_for_another()
-
-    @classmethod
-    def support_static_graph_mode(cls) -> bool:
-        return _answers_for_another()
+        return True
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

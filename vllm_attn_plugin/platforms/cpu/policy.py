@@ -1,36 +1,36 @@
 """What `auto` means on a machine with no accelerator, and what cannot run there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine import compat
+from vllm_attn_plugin.engine.layers import Selection
 from vllm_attn_plugin.engine.policy import Policy
-from vllm_attn_plugin.engine.treatment import Treatment
-from vllm_attn_plugin.kernels.route import Choice
 from vllm_attn_plugin.models.spec import LayerSpec
+
+_TORCH = Selection("torch", "this host has no accelerator")
 
 
 class CpuPolicy(Policy):
-    """Its patches are installed by its worker."""
-
+    worker_patches = (f"{__package__}.patches",)
     has_stock_backend = False
 
-    def choose(self, config: VllmConfig) -> Choice:
-        return Choice("torch", "this host has no accelerator")
+    def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
+        return _TORCH
 
-    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
-        return Treatment(*self.choose(config))
+    def select_model(self, selections: Iterable[Selection]) -> Selection:
+        return _TORCH
 
-    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
+    def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
         yield from runner_problems(config)
         selected = config.attention_config.backend
-        if choice.kernel is None and selected is None:
+        if selection.kernel is None and selected is None:
             yield ValueError(
-                f"No attention backend can serve this model on the CPU, because {choice.reason}. "
+                f"No attention backend can serve this model on the CPU, because {selection.reason}. "
                 "Serve it on an accelerator."
             )
-        elif choice.kernel is None and selected.get_path().startswith("vllm."):
+        elif selection.kernel is None and selected.get_path().startswith("vllm."):
             yield ValueError(
                 f"--attention-backend {selected.name} needs kernels that this vLLM build lacks on the CPU. "
                 "Leave the flag out, or use PLUGIN_TORCH."

@@ -4,6 +4,4 @@ from vllm.platforms.xpu import XPUPlatform
 
 
 class XpuPluginPlatform(XPUPlatform):
-    """vLLM still sees an XPU. This class only names our policy."""
-
-    plugin_policy = "vllm_attn_plugin.platforms.xpu.policy.XpuPolicy"
+    """vLLM's XPU platform, under a name that shows in its log that the plugin is active."""

@@ -8,18 +8,17 @@ import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_attn_plugin import settings
-from vllm_attn_plugin.engine.model_rules import is_encoder, layer_kinds
+from vllm_attn_plugin.engine.audit.deployed_reading import is_sparse
+from vllm_attn_plugin.engine.audit.forecast import is_encoder
+from vllm_attn_plugin.engine.layers import BuiltLayer, Selection
 from vllm_attn_plugin.engine.policy import Policy
-from vllm_attn_plugin.engine.record import BuiltLayer
-from vllm_attn_plugin.engine.reference import is_sparse
 from vllm_attn_plugin.engine.refusals import refusal
-from vllm_attn_plugin.engine.selection import selected_for
-from vllm_attn_plugin.engine.treatment import Treatment
-from vllm_attn_plugin.kernels.route import Choice, fallbacks, get_kernel
+from vllm_attn_plugin.engine.selection.selector import named_backend
+from vllm_attn_plugin.engine.state import forecast_of
+from vllm_attn_plugin.kernels.route import fallbacks, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu.inventory import has_decode
 from vllm_attn_plugin.models.spec import LayerSpec
-from vllm_attn_plugin.patching.registry import install, patches_in
 from vllm_attn_plugin.platforms.xpu import stock
 
 _DEVICE = torch.device("xpu")
@@ -27,7 +26,8 @@ _XPU = get_kernel("xpu")
 
 
 class XpuPolicy(Policy):
-    refusals: ClassVar[dict[str, str]] = {
+    patches = (f"{__package__}.patches",)
+    skippable: ClassVar[dict[str, str]] = {
         "xpu_stock_backend": "The backend that was asked for gets this model's attention wrong",
         "xpu_cache_format": "The only backend that reads this cache gets this model's attention wrong",
         "xpu_padded_pages": "vLLM's flash backend reads other keys than the sequence's own",
@@ -35,37 +35,34 @@ class XpuPolicy(Policy):
         "xpu_deepseek_v41": "vLLM builds NVIDIA's model, which fails for lack of FlashMLA",
     }
 
-    def install_patches(self) -> None:
-        install(*patches_in(f"{__package__}.patches"))
-
-    def treat(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Treatment:
+    def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
         spec = _as_stored(config, spec)
         backend = _stock_backend(config, spec)
         its = f"vLLM's {backend.name} backend"
         faults = tuple(f"{its} {fault}" for fault in backend.faults_on(_shape(spec), spec.features))
         if not _can_read(cache := stock.cache_format(config, spec)):
-            return Treatment(None, f"only vLLM's backends read a {cache} cache", faults)
+            return Selection(None, f"only vLLM's backends read a {cache} cache", faults)
         if not faults and (slowness := _slowness(config, spec, backend)) is None:
-            return Treatment(None, f"{its} serves it as well as the plugin could")
+            return Selection(None, f"{its} serves it as well as the plugin could")
         kernel, reason = _best_kernel(spec, faults[0] if faults else f"{its} {slowness}")
         lost = _lost(config, backend, kernel)
         if lost and not faults:
-            return Treatment(None, f"{its} is right, and the plugin's kernels lack {' and '.join(lost)}")
-        return Treatment(kernel, reason, faults, lost=lost)
+            return Selection(None, f"{its} is right, and the plugin's kernels lack {' and '.join(lost)}")
+        return Selection(kernel, reason, faults, lost=lost)
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
-        specs = [kind.spec for kind in layer_kinds(config)]
+        specs = forecast_of(config).specs
         lost = (each for spec in specs for each in _lost(config, _stock_backend(config, spec), kernel))
         return tuple(dict.fromkeys(lost))
 
-    def problems(self, config: VllmConfig, choice: Choice) -> Iterator[Exception]:
-        """Of vLLM's own backends, which its XPU platform never validates. The common checks cover ours."""
-        model, kinds = config.model_config, layer_kinds(config)
+    def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
+        """The problems of vLLM's own backends, which its XPU platform never validates."""
+        model, kinds = config.model_config, forecast_of(config).kinds
         if model.hf_config.model_type == "deepseek_v41" and not stock.has_xpu_path("deepseek_v41"):
             problem = "This vLLM has no XPU path for DeepSeek V4.1, and the plugin adds none."
             yield refusal("xpu_deepseek_v41", NotImplementedError(f"{problem} Use V4, or other hardware."))
         size = config.parallel_config.prefill_context_parallel_size
-        if size > 1 and kinds and choice.kernel is None and not is_encoder(model):
+        if size > 1 and kinds and selection.kernel is None and not is_encoder(config):
             problem = (
                 f"prefill_context_parallel_size={size} is not supported by any dense attention backend "
                 "on XPU. Set it to 1, and use tensor parallelism instead."
@@ -75,17 +72,18 @@ class XpuPolicy(Policy):
             yield from _stock_problems(config, _as_stored(config, kind.spec))
 
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
-        """A later vLLM may give a layer a backend that we do not know, without being asked to."""
-        if layer.treatment.kernel or layer.drafter or is_sparse(config.model_config):
+        """Judge a stock layer by the backend that vLLM really gave it, if that is not the one foretold."""
+        if layer.selection.kernel or layer.drafter or is_sparse(config.model_config):
             return
-        if unknown := stock.unknown_backend(backend):
-            for fault in unknown.faults_on(_shape(layer.spec), layer.spec.features):
+        spec, given = _as_stored(config, layer.spec), stock.by_name(backend)
+        if given is not _stock_backend(config, spec):
+            for fault in given.faults_on(_shape(spec), spec.features):
                 problem = f"vLLM's {backend} backend {fault} on XPU. Set {settings.BACKEND_VARIABLE}=xpu."
                 yield refusal("xpu_stock_backend", ValueError(problem))
 
 
 def _stock_problems(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
-    """Where `auto` cannot take a layer that stock gets wrong."""
+    """The refusals of a layer that stock gets wrong, and that `auto` may not replace."""
     backend, cache = _stock_backend(config, spec), stock.cache_format(config, spec)
     for fault in backend.faults_on(_shape(spec), spec.features):
         if not _can_read(cache):
@@ -105,7 +103,7 @@ def _stock_problems(config: VllmConfig, spec: LayerSpec) -> Iterator[Exception]:
 
 def _selected(config: VllmConfig, spec: LayerSpec) -> str | None:
     """The stock backend that the user asked for."""
-    selected = selected_for(config, spec) or config.attention_config.backend
+    selected = named_backend(config, spec)
     return selected.name if selected and selected.get_path().startswith("vllm.") else None
 
 
@@ -124,7 +122,7 @@ def _as_stored(config: VllmConfig, spec: LayerSpec) -> LayerSpec:
 
 
 def _can_read(cache_format: str) -> bool:
-    from vllm_attn_plugin.engine.backend import PluginBackend
+    from vllm_attn_plugin.engine.backend.classes import PluginBackend
 
     return cache_format in PluginBackend.supported_kv_cache_dtypes
 
@@ -134,29 +132,29 @@ def _shape(spec: LayerSpec) -> LayerShape:
 
 
 def _slowness(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) -> str | None:
-    """How a backend that is right is slower than ours would be. vLLM's Triton kernel is tuned for XPUs."""
+    """Why a stock backend that is right is slower than `xpu` would be, or None."""
     if backend.runs_python_loop(_shape(spec), spec.features):
         return f"would run a Python loop at head size {spec.head_size}"
     # Once one layer is ours, a model's hook no longer forces Triton on the others. So all go, or none.
-    together = [kind.spec for kind in layer_kinds(config)] if stock.hook_forces_triton(config) else []
+    together = forecast_of(config).specs if stock.hook_forces_triton(config) else []
     if backend.uses_triton and all(map(_runs_fused, together or [spec])):
         return "leaves Intel's fused kernel"
     return None
 
 
 def _runs_fused(spec: LayerSpec) -> bool:
-    """Without a decode kernel, `xpu` spends a whole tile of rows on each decode."""
+    """Whether `xpu` has both kernels for it. Without one for decoding, each token costs a tile of rows."""
     decodes = not spec.cached or has_decode(_shape(spec), windowed=spec.mask.window is not None)
-    return _xpu_refusal(spec) is None and decodes
+    return _why_not_xpu(spec) is None and decodes
 
 
-def _xpu_refusal(spec: LayerSpec) -> str | None:
+def _why_not_xpu(spec: LayerSpec) -> str | None:
     unavailable = _XPU.unavailable(_DEVICE) if torch.xpu.is_available() else None
-    return unavailable or _XPU.refusal(_shape(spec), spec.features)
+    return unavailable or _XPU.unsupported(_shape(spec), spec.features)
 
 
 def _best_kernel(spec: LayerSpec, reason: str) -> tuple[str, str]:
-    if (cause := _xpu_refusal(spec)) is None:
+    if (cause := _why_not_xpu(spec)) is None:
         return _XPU.name, reason
     fallback = next(fallbacks(_XPU, _DEVICE)).name if torch.xpu.is_available() else str(_XPU.fallback)
     return fallback, f"{reason}, and the xpu kernel cannot help: {cause}"
@@ -168,7 +166,7 @@ def _lost(config: VllmConfig, backend: stock.StockBackend, kernel: str) -> tuple
     is_set = isinstance(mode, CUDAGraphMode)  # otherwise vLLM's default applies, which has full graphs
     graphs = not config.model_config.enforce_eager and (not is_set or mode.has_full_cudagraphs())
     replays_anything = graphs and backend is stock.TRITON
-    has_spans = any(kind.spec.mask.spans for kind in layer_kinds(config))
+    has_spans = any(spec.mask.spans for spec in forecast_of(config).specs)
     lost = {
         "batch invariance": stock.is_batch_invariant(),
         "decode context parallelism": config.parallel_config.decode_context_parallel_size > 1,

@@ -1,6 +1,5 @@
 """vLLM's own attention on XPU: which backend a layer would get, and where that is wrong or unfused."""
 
-import inspect
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +10,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine.compat import layers_opt_out_of_spans
-from vllm_attn_plugin.engine.model_rules import layer_kinds
+from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu.inventory import MAX_HEAD_SIZE, Mask, has_decode, has_prefill
 from vllm_attn_plugin.models.spec import LayerSpec
@@ -39,7 +38,7 @@ class StockBackend:
         return faults
 
     def runs_python_loop(self, layer: LayerShape, features: Features) -> bool:
-        """vLLM passes each layer's own mask, and lets every paged batch use the decode kernel."""
+        """Whether Intel compiled no kernel for a call that vLLM makes, so its wrapper loops in Python."""
         if not self.uses_flash:
             return False
         windowed = Feature.WINDOW in features
@@ -51,7 +50,7 @@ class StockBackend:
 
 @cache
 def _source(*path: str) -> str:
-    """Importing these modules needs Intel's libraries, and `explain` runs on any host."""
+    """The text of one of vLLM's files. Only text that we recognise may count as a fix."""
     return Path(vllm.__path__[0], *path).read_text(encoding="utf-8")
 
 
@@ -80,31 +79,37 @@ XPU_ATTN = StockBackend(
     | {Feature.SOFTCAP: "refuses soft cap", Feature.ALIBI: "refuses ALiBi"},
     uses_flash=True,
 )
-# By vLLM's names. The second group never runs Intel's fused kernel.
-FLASH_NAMES = ("FLASH_ATTN", "TRITON_FLASH_ATTN", "XPU_ATTN")
-TRITON_NAMES = ("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TURBOQUANT")
+KNOWN = {
+    "FLASH_ATTN": FLASH,
+    "TRITON_FLASH_ATTN": COMPOSITE,
+    "XPU_ATTN": XPU_ATTN,
+    "TRITON_ATTN": TRITON,
+    "TRITON_ATTN_DIFFKV": TRITON,
+    "TURBOQUANT": TURBOQUANT,
+}
 _NEVER_ASSUMED = (
     *(Feature.WINDOW, Feature.SPANS, Feature.PREFIX, Feature.DEVICE_FLAGS),
     *(Feature.SOFTCAP, Feature.SINKS, Feature.ALIBI),
 )
 
 
-def unknown_backend(name: str) -> StockBackend | None:
-    """None for one that we know."""
-    if name in (*FLASH_NAMES, *TRITON_NAMES):
-        return None
-    return StockBackend(name, {each: f"is not known to honour {each.value}" for each in _NEVER_ASSUMED})
+def by_name(name: str) -> StockBackend:
+    """The backend that vLLM calls `name`. One that we do not know is trusted with plain attention alone."""
+    faults = {each: f"is not known to honour {each.value}" for each in _NEVER_ASSUMED}
+    return KNOWN.get(name) or StockBackend(name, faults)
 
 
 def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> StockBackend:
-    """As `XPUPlatform` and the models' hooks decide. `selected` names the user's choice."""
+    """The backend that vLLM alone would give this layer, if the user names `selected`.
+
+    This is a forecast, partly from vLLM's text, since `explain` has no XPU.
+    `XpuPolicy.layer_problems` checks it against the backend that each layer really gets.
+    """
     model, is_float32 = config.model_config, spec.dtype == torch.float32
     if cache_format(config, spec).startswith("turboquant_"):
         return TURBOQUANT
-    if selected == "XPU_ATTN":
-        return XPU_ATTN
-    if selected and (unknown := unknown_backend(selected)):
-        return unknown
+    if selected == "XPU_ATTN" or (selected and selected not in KNOWN):
+        return by_name(selected)
     has_spans = model.is_mm_prefix_lm and (spec.mask.spans or not layers_opt_out_of_spans())
     if selected == "FLASH_ATTN" and (has_spans or not is_float32):
         return FLASH
@@ -132,19 +137,21 @@ def is_batch_invariant() -> bool:
 
 
 def hook_forces_triton(config: VllmConfig) -> bool:
-    """Unlimited-OCR's does. So does Gemma 4's for two head sizes, unless it is new enough to spare XPUs."""
+    """Whether the model's hook forces Triton: Unlimited-OCR's does, and older ones of Gemma 4 do."""
     from vllm.model_executor.models import config as hooks
 
     model = config.model_config
     hook = hooks.MODELS_CONFIG_MAP.get(model.architecture, object)
     if issubclass(hook, hooks.UnlimitedOCRForCausalLMConfig):
         return True
-    spares_xpu = "is_xpu" in inspect.unwrap(hooks.Gemma4Config.verify_and_update_config).__code__.co_names
+    spares_xpu = "attention backend choice to the XPU platform" in _source(
+        "model_executor", "models", "config.py"
+    )
     if spares_xpu or not issubclass(hook, hooks.Gemma4Config):
         return False
-    return len({kind.spec.head_size for kind in layer_kinds(config)}) > 1
+    return len({spec.head_size for spec in forecast_of(config).specs}) > 1
 
 
 def has_xpu_path(model_folder: str) -> bool:
-    """For a model that vLLM implements once for each kind of hardware."""
+    """Whether vLLM has XPU code for a model that it implements once for each kind of hardware."""
     return Path(vllm.__path__[0], "models", model_folder, "xpu").is_dir()

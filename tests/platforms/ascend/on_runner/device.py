@@ -11,10 +11,12 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from torch.overrides import TorchFunctionMode
 
 from vllm_attn_plugin.patching.importing import when_imported
@@ -60,6 +62,11 @@ def _on_the_cpu(module):
     platform.get_device_communicator_cls = vars(module.Platform)["get_device_communicator_cls"]
 
 
+if not metadata.version("vllm").startswith(("0.23.", "0.35.")):
+    raise pytest.UsageError("No vllm-ascend here is for this vLLM. Use .venv-0.35 or .venv-0.23.")
+# vllm-ascend writes its settings into the working directory, and its logs under HOME.
+_HOME = TemporaryDirectory()
+os.environ.update(HOME=_HOME.name, HF_HOME=HF_HOME)
 os.environ.update(TRITON_INTERPRET="1", VLLM_PLUGINS="ascend,ascend_model,vllm_attn_plugin")
 sys.path[:0] = [str(ROOT / "tests/standins/ascend"), str(WHEEL)]
 
@@ -95,11 +102,7 @@ load_general_plugins()  # as in vLLM, before the worker's module is imported
 def eager_engine_on_its_runner(monkeypatch):
     from vllm import LLM
 
+    monkeypatch.chdir(_HOME.name)
     monkeypatch.setattr("vllm.LLM", partial(LLM, enforce_eager=True, worker_cls=WORKER))
     with _Unpinned():
         yield
-
-
-def pytest_itemcollected(item):
-    if item.path.parent == Path(__file__).parent:
-        item.add_marker(pytest.mark.only_on("ascend"))

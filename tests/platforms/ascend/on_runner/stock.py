@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from vllm_attn_plugin.engine.record import record_of
+from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.platforms.ascend import release
 
 
@@ -26,7 +26,7 @@ def backends(llm):
     """The name of each dense layer's impl, in the order of their construction."""
     config = llm.llm_engine.vllm_config
     layers = config.compilation_config.static_forward_context
-    return [type(layers[name].impl).__name__ for name in record_of(config).layers]
+    return [type(layers[name].impl).__name__ for name in state_of(config).layers]
 
 
 def stays_stock(llm):

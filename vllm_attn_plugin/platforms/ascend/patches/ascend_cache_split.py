@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import nextafter
 from types import ModuleType
 
-from vllm_attn_plugin.kernels.ascend.limits import UNEQUAL_SIZES
+from vllm_attn_plugin.kernels.ascend.contract import UNEQUAL_SIZES
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import wrap
 

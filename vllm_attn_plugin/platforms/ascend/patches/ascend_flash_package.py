@@ -14,7 +14,9 @@ _PICKS, _ARGUMENT = "_validate_flash_attn_npu_3", "has_softcap"
 
 
 def _needed(platform: ModuleType) -> bool:
-    return hasattr(platform, _PICKS) and release.file_has("attention/flash_attention_v3.py", f"{_ARGUMENT}=")
+    # That backend cannot be called without a device, so its text is read for the argument of PyPI's build.
+    is_fixed = release.file_has("attention/flash_attention_v3.py", " softcap=softcap,")
+    return hasattr(platform, _PICKS) and not is_fixed
 
 
 def _picks_flash(picks: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:

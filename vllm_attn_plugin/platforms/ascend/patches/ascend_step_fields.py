@@ -4,10 +4,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_attn_plugin.engine.layers import RoutedImpl
+from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend.step_fields import (
-    ATTACHED,
     MAKE_STATE,
     SPANS,
     STATES_MODULE,
@@ -22,18 +23,16 @@ def _edit(states: ModuleType) -> None:
 
 
 def _make_state(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from vllm_attn_plugin.engine.impl import PluginImpl
-
     state = make(*args, **kwargs)
     layers = state.vllm_config.compilation_config.static_forward_context.values()
-    is_ours = any(isinstance(getattr(layer, "impl", None), PluginImpl) for layer in layers)
+    is_ours = any(isinstance(getattr(layer, "impl", None), RoutedImpl) for layer in layers)
     needed = needed_by(state.model_config)
     # Other patches give the spans to vllm-ascend's own backends. If there are none, `require` tells them.
     if needed and (is_ours or (SPANS in needed and hasattr(state, SPANS.source))):
         for each in needed:
             member(state, each.source)
         wrap(type(state), "prepare_attn", _prepare, ["input_batch"])
-        setattr(state.model_config, ATTACHED, True)
+        state_of(state.vllm_config).has_step_fields = True
     return state
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vllm_attn_plugin.engine.reference import has_dense_layers
-from vllm_attn_plugin.engine.spans import runs_prompt_as_span
+from vllm_attn_plugin.engine.audit.deployed_reading import has_dense_layers
+from vllm_attn_plugin.engine.state import forecast_of, state_of
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 from vllm_attn_plugin.platforms.ascend import release, step_fields
@@ -21,7 +21,7 @@ def _has_only_spans(runner: Any) -> bool:
 
 def _ranges(runner: Any, num_reqs: int) -> Ranges:
     requests = (runner.requests[name] for name in runner.input_batch.req_ids[:num_reqs])
-    if runs_prompt_as_span(runner.model_config):
+    if forecast_of(runner.vllm_config).prompt_is_span:
         return {row: [(0, request.num_prompt_tokens - 1)] for row, request in enumerate(requests)}
     return {row: _images(request) for row, request in enumerate(requests)}
 
@@ -37,7 +37,7 @@ def _init(init: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> 
     if _has_only_spans(runner):
         member(runner, "is_mm_prefix_lm")
         runner.is_mm_prefix_lm = False  # or it would overwrite `mm_prefix_range` on what the builders return
-        setattr(runner.model_config, step_fields.ATTACHED, True)
+        state_of(runner.vllm_config).has_step_fields = True
 
 
 def _build(

@@ -1,4 +1,4 @@
-"""A worker prepares our kernels once it has its device, and again just before it makes its cache."""
+"""A worker calls `lifecycle.device_ready` and `lifecycle.before_cache`."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -6,22 +6,19 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 
+from vllm_attn_plugin.engine import lifecycle
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
 
 def _init_device(init_device: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    from vllm_attn_plugin.platforms.ascend import preparation
-
     init_device(wrapper, *args, **kwargs)
-    preparation.open_soft_cap_package(wrapper.vllm_config, wrapper.worker.device)
+    lifecycle.device_ready(wrapper.vllm_config, wrapper.worker.device)
 
 
 def _allocate(allocate: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    from vllm_attn_plugin.platforms.ascend import preparation
-
     with set_current_vllm_config(wrapper.vllm_config):
-        preparation.check_layers(wrapper.vllm_config, wrapper.worker.device)
+        lifecycle.before_cache(wrapper.vllm_config, wrapper.worker.device)
     allocate(wrapper, *args, **kwargs)
 
 

@@ -33,7 +33,7 @@ def _build(
     # The V1 runner, in the releases that have both it and this model, passes the spans itself.
     is_v2 = getattr(builder.vllm_config, "use_v2_model_runner", True)
     if is_v2 and deepseek_v4.has_images(builder.model_config) and common.mm_req_doc_ranges is None:
-        step_fields.require(builder.model_config)
+        step_fields.require(builder.vllm_config)
         # A drafter's steps have none. Without any, the builder keeps its plain window, which is faster.
         if spans := _in_this_step(step_fields.current_fields.get({}).get(step_fields.SPANS.field), common):
             common = copy(common)  # other builders share it

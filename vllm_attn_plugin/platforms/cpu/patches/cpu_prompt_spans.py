@@ -1,6 +1,6 @@
 """`prompt_spans`, for the CPU runner's own model state."""
 
-from vllm_attn_plugin.engine.patches.prompt_spans import edit_model_state
+from vllm_attn_plugin.engine.patches.fixes.prompt_spans import edit_model_state
 from vllm_attn_plugin.patching.patch import Patch
 
 PATCH = Patch(

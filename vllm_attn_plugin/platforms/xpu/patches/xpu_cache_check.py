@@ -9,7 +9,7 @@ import torch
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.kernels.guarded import around
-from vllm_attn_plugin.kernels.xpu.tensors import padding_refusal
+from vllm_attn_plugin.kernels.xpu.tensors import unsupported_padding
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
@@ -20,12 +20,12 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
     # A step that needs less than the whole route may still run on the kernel that was asked for.
     if route is not None and route.asked.checks_tensors:
         key, value = impl.split_cache(kv_cache)
-        if cause := route.asked.tensor_refusal(key, value, impl.sinks, impl.spec.dtype):
+        if cause := route.asked.unsupported_tensors(key, value, impl.sinks, impl.spec.dtype):
             impl.route = around(route, cause)
     elif (
         _is_stock_flash(layer)
         and kv_cache.dim() == 4
-        and (cause := padding_refusal(kv_cache.transpose(1, 2)))
+        and (cause := unsupported_padding(kv_cache.transpose(1, 2)))
     ):
         problem = (
             f"vLLM's flash backend would read the wrong keys: {cause}. vLLM pads pages so beside layers, or "
@@ -36,13 +36,13 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
 
 
 def _is_stock_flash(layer: Any) -> bool:
-    """A dense backend that we do not know may run Intel's kernel too."""
+    """Whether a stock backend runs Intel's kernel for this layer. One that we do not know may."""
     from vllm.model_executor.layers.attention import Attention
 
-    from vllm_attn_plugin.platforms.xpu.stock import TRITON_NAMES
+    from vllm_attn_plugin.platforms.xpu.stock import KNOWN
 
     is_stock = isinstance(layer, Attention) and not hasattr(layer.impl, "route")
-    return is_stock and layer.attn_backend.get_name() not in TRITON_NAMES
+    return is_stock and getattr(KNOWN.get(layer.attn_backend.get_name()), "uses_flash", True)
 
 
 def _edit(module: ModuleType) -> None:

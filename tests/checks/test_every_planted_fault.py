@@ -1,0 +1,30 @@
+"""Every planted fault against start-up and plain `verify`."""
+
+import pytest
+import torch
+
+from tests.checks.test_planted_faults import CPU, caught_at_start_up
+from tests.support.planted import FAULTS, planted
+from vllm_attn_plugin.cli.verify import conformance
+from vllm_attn_plugin.kernels.route import resolve
+
+pytestmark = [pytest.mark.slow, pytest.mark.only_on("ascend", "xpu")]
+
+
+def test_start_up_catches_nine_in_ten(kernel):
+    missed = [name for name in FAULTS if not caught_at_start_up(kernel, name)]
+    print(f"\nStart-up on {kernel} caught {len(FAULTS) - len(missed)} of {len(FAULTS)}. It missed {missed}")
+    assert len(missed) <= len(FAULTS) // 10
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_verify_catches_it(kernel, name):
+    with planted(name):
+        outcomes = conformance.outcomes([resolve(kernel, CPU, strict=True)], [torch.float16], CPU, None)
+        fault = next((outcome.fault for outcome in outcomes if outcome.fault), None)
+    assert fault
+    assert fault.startswith("it raised") == name.startswith("raises"), fault
+
+
+def test_verify_passes_the_operator_as_it_is(kernel):
+    assert not conformance.sweep([resolve(kernel, CPU, strict=True)], [torch.float16], CPU, None).failures

@@ -1,0 +1,1 @@
+"""What the model asks for, against what vLLM builds."""

@@ -1,0 +1,1 @@
+"""The plugin's attention backends, as vLLM calls them in each step."""

@@ -1,0 +1,127 @@
+"""Start-up, in order. The patches in `patches/hooks/` call these stages, and do nothing else.
+
+    front end     1. configure        read the reference, select backends, refuse what cannot work
+                     check_platform   the vendor's own check of the configuration (Ascend)
+    each worker      device_ready     (Ascend)
+                  2. build_layer      audit, mend and construct each layer, before weights load
+                     before_cache     (Ascend)
+                  3. cache_laid_out   self-check our kernels; the metadata builder calls it
+                  4. cache_ready      probe the real layers
+    engine core   5. engine_ready     report what runs
+
+Each stage records what it learns in `state.EngineState`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin import releases, settings
+from vllm_attn_plugin.engine.audit import model_audit
+from vllm_attn_plugin.engine.audit.deployed_reading import read_model
+from vllm_attn_plugin.engine.audit.forecast import layer_kinds
+from vllm_attn_plugin.engine.audit.layer_audit import audit_layer
+from vllm_attn_plugin.engine.audit.outcomes import log_findings
+from vllm_attn_plugin.engine.layers import BuiltLayer
+from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.refusals import refuse
+from vllm_attn_plugin.engine.report import metrics, routes
+from vllm_attn_plugin.engine.selection import construction, model_hooks, selector, validation
+from vllm_attn_plugin.engine.state import Forecast, is_drafter, state_of
+
+
+def configure(config: VllmConfig, run_model_hooks: Callable[[VllmConfig], None]) -> None:
+    """1. Runs ahead of vLLM's own checks, and around the hooks in which a model edits the configuration."""
+    state, model = state_of(config), config.model_config
+    is_decided = (state.drafter if is_drafter(config) else state.target) is not None
+    # vLLM checks a configuration again whenever it copies one.
+    if model is None or (is_decided and getattr(model, "config_updated", False)):
+        return run_model_hooks(config)
+    if notice := releases.notice(*state.policy.packages):
+        logger.warning_once("vllm-attn-plugin: %s", notice)
+    decide(config)
+    validation.validate_model(config, selector.select_model(config))
+    construction.forget_selections()
+    model_audit.keep_images_whole(config)
+    model_hooks.run(config, run_model_hooks)
+    model_audit.fit_whole_prompts(config)  # a hook may have turned chunked prefill off
+    return model_audit.deliver_spans(config)
+
+
+def decide(config: VllmConfig) -> None:
+    """Read the model's reference, mend what is set for the whole model, and select each kind's backend."""
+    state, forecast = state_of(config), Forecast(read_model(config.model_config))
+    if is_drafter(config):
+        state.drafter = forecast
+    else:
+        state.target = forecast
+        forecast.findings = model_audit.audit_model(config)
+        log_findings(forecast.findings)
+    forecast.kinds = layer_kinds(config)
+    selector.select_kinds(config)
+
+
+def check_platform(config: VllmConfig, vendor_check: Callable[[], None]) -> None:
+    state_of(config).policy.check_config(config, vendor_check)
+
+
+def device_ready(config: VllmConfig, device: torch.device) -> None:
+    state_of(config).policy.device_ready(config, device)
+
+
+def build_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any], init: Callable[..., None]) -> None:
+    """2. Stands in for `init(layer, **arguments)`, the constructor of vLLM's `Attention`."""
+    state = state_of(config)
+    if state.target is None and not is_drafter(config):  # it was made before vLLM loaded its plugins
+        configure(config, lambda _: None)
+    audited = audit_layer(config, layer, arguments)
+    built = BuiltLayer(**vars(audited), selection=selector.select(config, audited.spec, audited.drafter))
+    validation.validate_layer(config, built, arguments)
+    log_findings(built.findings)
+    built = construction.construct(config, layer, arguments, init, built)
+    refuse(state.policy.layer_problems(config, built, layer.attn_backend.get_name()))
+    state.layers[layer.layer_name] = built
+
+
+@contextmanager
+def building_tower(config: VllmConfig, is_tower: bool) -> Iterator[None]:
+    """Layers that are built meanwhile belong to an image or audio encoder, if `is_tower`."""
+    state = state_of(config)
+    outer, state.building_tower = state.building_tower, state.building_tower or is_tower
+    try:
+        yield
+    finally:
+        state.building_tower = outer
+
+
+def before_cache(config: VllmConfig, device: torch.device) -> None:
+    state_of(config).policy.before_cache(config, device)
+
+
+def cache_laid_out(config: VllmConfig, layers: list[Any], block_size: int, device: torch.device) -> None:
+    """3. `layers` are those of one cache group that run on our kernels."""
+    for layer in layers:
+        if not layer.impl.checked_early:
+            layer.impl.run_self_check(layer, config, block_size, device)
+
+
+def cache_ready(worker: Any) -> None:
+    """4. The cache exists, and no request has used it."""
+    from vllm_attn_plugin.engine.probe import layer_probe  # it imports vLLM's layers, which takes seconds
+
+    if settings.self_check():
+        layer_probe.probe_mended_layers(worker)
+        if releases.untested(*state_of(worker.vllm_config).policy.packages):
+            layer_probe.probe_on_untested_release(worker)
+
+
+def engine_ready(core: Any) -> list[metrics.Measurement]:
+    """5. The workers have warmed up. Returns the values for `/metrics`."""
+    report = routes.RouteReport.merged(core.model_executor.collective_rpc(routes.worker_report))
+    if not state_of(core.vllm_config).reading_problem:  # `configure` has dealt with that
+        refuse(model_audit.unchecked_problems(report.unchecked_reason))
+    report.log()
+    return list(metrics.measurements_of(report))

@@ -1,0 +1,39 @@
+"""Once its cache exists, each worker calls `lifecycle.cache_ready`."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_attn_plugin.engine import lifecycle
+from vllm_attn_plugin.patching.patch import Patch
+from vllm_attn_plugin.patching.wrapping import member, wrap
+
+
+def _allocate(allocate: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    allocate(wrapper, *args, **kwargs)
+    if not getattr(wrapper.vllm_config.cache_config, "enable_extensible_kv_cache", False):
+        lifecycle.cache_ready(wrapper.worker)
+
+
+def _extend(extend: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Probe an extensible cache only now, since it had no memory when it was allocated."""
+    extend(wrapper, *args, **kwargs)
+    lifecycle.cache_ready(wrapper.worker)
+
+
+def _edit(module: ModuleType) -> None:
+    wrapper = member(module, "WorkerWrapperBase")
+    wrap(wrapper, "initialize_from_config", _allocate)
+    if hasattr(wrapper, "extend_kv_cache"):
+        wrap(wrapper, "extend_kv_cache", _extend)
+
+
+PATCH = Patch(
+    "correction_probe",
+    purpose="A stock layer that the plugin mends in place is probed on the device before it serves. On an "
+    "untested release, so is each kind of layer that it replaces or mends",
+    reason="A vendor's change could turn a mend into a fault, and nothing would say so",
+    scope="Every platform",
+    exit="Once plugins get a hook after the cache is allocated",
+    edits={"vllm.v1.worker.worker_base": _edit},
+)

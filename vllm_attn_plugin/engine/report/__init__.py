@@ -1,0 +1,1 @@
+"""What really runs: the table of routes, and the metrics."""

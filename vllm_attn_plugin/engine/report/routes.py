@@ -1,0 +1,86 @@
+"""What an engine's workers really run, gathered once they have checked themselves and warmed up."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.checks.route_table import RouteRow, Verdict, describe, format_table, stock
+from vllm_attn_plugin.engine.layers import RoutedImpl
+from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.state import state_of
+from vllm_attn_plugin.kernels.route import Cause, Route
+
+_VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NOT_RUN}
+
+
+class RouteReport(NamedTuple):
+    routes: list[RouteRow]
+    unchecked_reason: str | None  # why the model was not compared with its reference
+    not_compared: tuple[str, ...] = ()  # the properties of which the reading lost track
+
+    @classmethod
+    def merged(cls, reports: Sequence["RouteReport"]) -> "RouteReport":
+        return cls(
+            [route for report in reports for route in report.routes],
+            next(filter(None, (report.unchecked_reason for report in reports)), None),
+            tuple(dict.fromkeys(name for report in reports for name in report.not_compared)),
+        )
+
+    def log(self) -> None:
+        if self.not_compared:
+            logger.warning(
+                "vllm-attn-plugin: not compared: %s. That could not be read from the model's code, so vLLM's "
+                "choice stands. Test it with `vllm-attn verify --model`.",
+                ", ".join(self.not_compared),
+            )
+        logger.info("vllm-attn-plugin: these routes serve the model.\n%s", str(self))
+
+    def __str__(self) -> str:
+        table = format_table(self.routes) if self.routes else "This model has no attention layer."
+        if self.unchecked_reason:
+            return f"{table}\nThe model is unchecked: {self.unchecked_reason.rstrip('.')}."
+        exceptions = f", except for its {' and '.join(self.not_compared)}" * bool(self.not_compared)
+        return f"{table}\nThe model was checked against its reference{exceptions}."
+
+
+def worker_report(worker: Any) -> RouteReport:
+    """One worker's part of the report, for `collective_rpc`."""
+    config, state = worker.vllm_config, state_of(worker.vllm_config)
+    routes = [route._replace(rank=worker.rank) for route in layer_routes(config)]
+    # One stage of a hybrid model's pipeline may have none of its dense layers.
+    is_elsewhere = not state.layers and config.parallel_config.pipeline_parallel_size > 1
+    reason = state.reading_problem if is_elsewhere else state.unchecked_reason
+    return RouteReport(routes, reason, tuple(state.not_compared))
+
+
+def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
+    state = state_of(config)
+    for name, layer in config.compilation_config.static_forward_context.items():
+        built, impl = state.layers.get(name), getattr(layer, "impl", None)
+        if isinstance(impl, RoutedImpl):
+            route = RouteRow.of(name, describe(impl.spec), impl.route, impl.self_checked)
+        elif backend := getattr(layer, "attn_backend", None):
+            kind = describe(built.spec) if built else "latent or sparse attention"
+            route = RouteRow(name, kind, stock(backend.get_name()), _VERDICTS[state.probed.get(name)])
+            if spans := state.span_routes.get(name):
+                route = _with_span_steps(route, spans)
+        else:
+            continue
+        if built:
+            route = route._replace(
+                kind="drafter: " * built.drafter + route.kind,
+                reason=built.selection.reason,
+                mends=(*built.mends, *built.selection.mends),
+            )
+            if state.unavailable_kernel and not route.cause:
+                route = route._replace(asked=state.unavailable_kernel, cause=Cause.UNAVAILABLE)
+        yield route
+
+
+def _with_span_steps(layer: RouteRow, steps: Route) -> RouteRow:
+    """The row of a stock layer whose image steps run on our kernel. It has passed only if both have."""
+    ours = RouteRow.of(layer.layer, layer.kind, steps, settings.self_check())
+    verdict = ours.verdict if ours.verdict is Verdict.FAILED else layer.verdict
+    return ours._replace(kernel=f"{layer.kernel}+{ours.kernel}", verdict=verdict)

@@ -1,0 +1,1 @@
+"""Which backend serves each layer, and what is refused."""

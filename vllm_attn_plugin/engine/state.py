@@ -1,0 +1,109 @@
+"""All that the plugin knows of one engine. It travels to the workers with vLLM's configuration."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from vllm_attn_plugin.checks.self_check import SelfCheck
+from vllm_attn_plugin.engine.layers import BuiltLayer, LayerKind, Selection
+from vllm_attn_plugin.engine.policy import Policy, host_policy
+from vllm_attn_plugin.kernels.route import Route
+from vllm_attn_plugin.models.findings import Finding
+from vllm_attn_plugin.models.reading import Reading
+from vllm_attn_plugin.models.spec import LayerSpec
+
+_ATTRIBUTE = "_vllm_attn_plugin_state"
+
+
+@dataclass
+class Forecast:
+    """What the configuration foretells of one model. A layer that is built differently has the last word."""
+
+    reading: Reading = field(default_factory=Reading)
+    findings: list[Finding] = field(default_factory=list)  # about the whole model
+    prompt_is_span: bool = False  # its bidirectional prompt runs as one span
+    kinds: list[LayerKind] = field(default_factory=list)
+    selections: dict[LayerSpec, Selection] = field(default_factory=dict)  # by the spec of each kind
+
+    @property
+    def specs(self) -> list[LayerSpec]:
+        return [kind.spec for kind in self.kinds]
+
+    @property
+    def our_spans(self) -> list[LayerSpec]:
+        """The kinds whose spans run on our kernels, as those of a mended stock layer do too."""
+        return [spec for spec, selection in self.selections.items() if spec.mask.spans and selection.is_ours]
+
+
+@dataclass
+class EngineState:
+    """Each stage of `lifecycle.py` fills the next group of fields."""
+
+    policy: Policy
+
+    target: Forecast | None = None
+    drafter: Forecast | None = None
+    # What the user's settings come to, by the name that `--attention-backend` gives. None means `auto`.
+    requests: dict[str | None, Selection | None] = field(default_factory=dict)
+    unavailable_kernel: str | None = None  # which the user named, and `auto` stands in for
+
+    layers: dict[str, BuiltLayer] = field(default_factory=dict)
+    # vLLM tells neither its selector nor an impl which layer is being built, nor a layer what it is part of.
+    building: BuiltLayer | None = None
+    building_tower: bool = False
+
+    self_check: SelfCheck = field(default_factory=SelfCheck)
+    span_routes: dict[str, Route] = field(default_factory=dict)  # of stock layers whose image steps we run
+    has_step_fields: bool = False  # a runner that withholds spans or flags has been patched to pass them
+
+    probed: dict[str, bool] = field(default_factory=dict)  # by layer, whether the probe found it right
+
+    @property
+    def findings(self) -> list[Finding]:
+        of_layers = (finding for layer in self.layers.values() for finding in layer.findings)
+        return list(dict.fromkeys([*(self.target.findings if self.target else ()), *of_layers]))
+
+    @property
+    def not_compared(self) -> list[str]:
+        return list(dict.fromkeys(name for layer in self.layers.values() for name in layer.not_compared))
+
+    @property
+    def reading_problem(self) -> str | None:
+        return self.target.reading.problem if self.target else None
+
+    @property
+    def unchecked_reason(self) -> str | None:
+        own = {name: layer for name, layer in self.layers.items() if not layer.drafter}
+        if self.reading_problem or not own:
+            return self.reading_problem or "it has no dense attention layer"
+        if others := [name for name, layer in own.items() if not layer.compared]:
+            return f"{len(others)} of its layers, such as {others[0]}, have no counterpart in its reference"
+        return None
+
+    @property
+    def checked(self) -> bool:
+        """Whether the model's dense layers were all compared with its reference."""
+        return self.unchecked_reason is None
+
+
+def state_of(config: VllmConfig) -> EngineState:
+    # Drafters and sub-models get a `VllmConfig` of their own, but share this section, which lists all layers.
+    if _ATTRIBUTE not in vars(config.compilation_config):
+        attach(config.compilation_config, EngineState(host_policy()))
+    return vars(config.compilation_config)[_ATTRIBUTE]
+
+
+def attach(compilation_config: Any, state: EngineState) -> None:
+    vars(compilation_config)[_ATTRIBUTE] = state
+
+
+def is_drafter(config: VllmConfig) -> bool:
+    """Whether this is a draft model's own configuration. EAGLE's layers are built under the target's."""
+    return config.model_config is not None and config.model_config.runner_type == "draft"
+
+
+def forecast_of(config: VllmConfig) -> Forecast:
+    """The forecast for this configuration's model. It is empty if there is no model."""
+    state = state_of(config)
+    return (state.drafter if is_drafter(config) else state.target) or Forecast()
