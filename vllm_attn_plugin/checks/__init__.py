@@ -1,1 +1,1 @@
-"""Holding kernels to the dense reference: the conformance cases, the key probe and the self-check."""
+"""Tests of attention against the dense reference: conformance cases, rule checks and the self-check."""

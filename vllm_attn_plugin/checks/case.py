@@ -18,7 +18,7 @@ from vllm_attn_plugin.visibility.rule import Visibility
 
 # The largest error allowed, for values of about 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# Stands in unseen slots for kernels that may read them: a leak still shows, and zero times it is zero.
+# Fills unseen slots for kernels that may read them. A leak still shows, but unlike NaN, zero weight hides it.
 FINITE_POISON = 100.0
 
 # packed: no pages. paged: K and V apart. interleaved and head-major: vLLM's two layouts, K beside V.
@@ -41,7 +41,8 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     fp8: torch.dtype | None = None
-    # Too large for the dense reference, so only some rows are compared. The next two fields are for that.
+    # If set, the case is too large for the dense reference, so only some rows are compared. The next two
+    # fields apply only to such cases, and mean what they do in `LayerCase`.
     sampled: bool = False
     large_scores: bool = False
     blocks: int | None = None
@@ -96,7 +97,7 @@ class Inputs:
         return cls(case, query.to(device, dtype), key, value, table, scoring, packed)
 
     def operands(self) -> Operands:
-        """With NaN in the output, so that a row left unwritten shows."""
+        """The operands of one run. The output starts as NaN, so that a row left unwritten shows."""
         out = self.query.new_full((*self.query.shape[:2], self.value.shape[-1]), torch.nan)
         return Operands(self.query, self.key, self.value, out, self.scoring)
 
@@ -118,7 +119,10 @@ class Inputs:
         )
 
     def reference(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-        """On the CPU. Of the accelerators, only CUDA and ROCm always have float64."""
+        """The dense reference's result, as a CPU tensor.
+
+        It is computed on the CPU too, except on CUDA and ROCm: no other accelerator always has float64.
+        """
         device = self.query.device if self.query.is_cuda else "cpu"
         query, key, value = (tensor.to(device) for tensor in (self.query, *self.packed))
         return reference_attention(
@@ -155,9 +159,10 @@ def lay_out(
 
 
 def checked_scoring(scores: ScoreOptions, layer: LayerShape, served: Scoring | None = None) -> Scoring:
-    """The layer's own scale and cap, with sinks, slopes and fp8 scales that are sure to show.
+    """A scoring for checks: the layer's scale and cap, with sinks, slopes and fp8 scales sure to show.
 
-    A compiled kernel has a program for each type of argument, so they take the types of those in `served`.
+    A compiled kernel has a program for each type of argument, so the sinks and scales get the types that they
+    have in `served`, the layer's real scoring.
     """
     heads = torch.arange(layer.num_heads, dtype=torch.float32, device=layer.device)
     scales = (0.75, 1.5) if layer.kv_dtype in FP8_DTYPES else (1.0, 1.0)
@@ -181,7 +186,7 @@ def poison_for(kernel: Kernel) -> float:
 
 
 def mismatch(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    """Where `actual` strays too far from the reference, or None. Blind rows must be exactly zero."""
+    """Where `actual` strays too far from the reference, or None. A row that sees no key must be zero."""
     allowed = TOLERANCE[actual.dtype] * expected.abs().clamp(min=1) * expected.any(-1, keepdim=True)
     actual = actual.cpu().double()
     wrong = ~((actual - expected).abs() <= allowed)

@@ -1,4 +1,4 @@
-"""One batch on one kernel, on the real device and through a scratch cache."""
+"""The self-check of one batch on one kernel, on the real device and through a scratch cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,13 +20,16 @@ from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 # caches(blocks) gives zeroed keys and values, each `[blocks, block_size, kv_heads, head_size]`.
 Caches = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
 
-# Of a large cache, only so many blocks are read back.
+# About this many of a large cache's blocks are read back.
 MOST_READ_BLOCKS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class KernelCheck:
-    """Each test says what is wrong, or returns None. With `caches`, an engine's batches are imitated too."""
+    """Tests a kernel's cache write and its result on one case. Each test says what is wrong, or returns None.
+
+    With `caches`, a paged batch reaches the kernel as a `DeviceBatch`, as it does in an engine.
+    """
 
     case: LayerCase
     layer: LayerShape
@@ -87,7 +90,7 @@ class KernelCheck:
 
     @cached_property
     def _scratch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each block that the batch may touch holds zero keys, and values that show if a row sees them."""
+        """The scratch caches. Blocks that the batch may use hold zero keys, and values that show if seen."""
         assert self._pages and self.layer.block_size
         layer, size, (table, _, blocks) = self.layer, self.layer.block_size, self._pages
         sizes = (layer.head_size, layer.value_size)

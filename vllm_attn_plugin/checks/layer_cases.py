@@ -1,4 +1,4 @@
-"""The batches that try one layer: at the edges where kernels break, and at a deployment's limits."""
+"""The batches that test one layer: at the edges where kernels break, and at a deployment's limits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,8 +22,8 @@ _MIXED = [(1, 131), (36, 140), (20, 20)]
 class LayerCase(NamedTuple):
     topic: str
     batch: tuple[Visibility, ...]
-    large_scores: bool = False  # it is also run with scores whose exponentials overflow
-    blocks: int | None = None  # its pages are spread over a cache of this many, and include the last
+    large_scores: bool = False  # also run the case with scores whose exponentials overflow
+    blocks: int | None = None  # spread the pages over a cache of this many blocks, up to its last
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LayerCases:
             yield LayerCase(self._topic("mixed causal"), tuple(batch))
 
     def at_window(self) -> Iterator[LayerCase]:
-        """The first rows from which the window hides a key."""
+        """Batches around the first position at which the window hides a key."""
         if (window := self.mask.window) is None or window >= min(self.limits.keys, MOST_KEYS):
             return
         if self.block_size is None:
@@ -60,7 +60,7 @@ class LayerCases:
             yield from self._each_direction([(1, window + 1), (1, window + self.block_size)])
 
     def at_limits(self) -> Iterator[LayerCase]:
-        """The most sequences, rows and keys of one step, and the cache's last block."""
+        """Batches with the most sequences, rows and keys of one step, and one in the cache's last block."""
         limits, page = self.limits, self.block_size
         rows, keys = min(limits.rows, limits.keys, MOST_ROWS), min(limits.keys, MOST_KEYS)
         short = islice(cycle([(2, 2), (3, 17), (1, 64), (2, 33)]), limits.sequences)
@@ -82,7 +82,7 @@ class LayerCases:
                 yield LayerCase(self._topic(feature.name.lower()), batch, large_scores, blocks)
 
     def _spans(self) -> Iterator[LayerCase]:
-        """Two that touch, one in a later chunk, and one as long as the model's own."""
+        """Batches with spans: two that touch, one in a later chunk, and one as long as the model's own."""
         longest = self.mask.longest_span or min(15, self.mask.window or 15)
         short = min(6, longest)
         for wanted in (

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are for a caller that cannot know its own: past a few tiles and pages, and no more."""
+    """The size of the largest step.
+
+    The defaults are for a caller that cannot know its own limits: past a few tiles and pages, and no more.
+    """
 
     sequences: int = 9
     rows: int = 300  # of all sequences together

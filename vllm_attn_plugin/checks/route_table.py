@@ -20,7 +20,7 @@ _CAUSES = {
 
 
 class Verdict(StrEnum):
-    """Of the self-check. A layer whose fallback passed has still failed."""
+    """The self-check's result. A layer whose kernel failed counts as failed, even if its fallback passed."""
 
     PASSED = "passed"
     FAILED = "failed"
@@ -32,7 +32,7 @@ class RouteRow(NamedTuple):
 
     layer: str
     kind: str  # its rule and its heads, in words
-    kernel: str  # one of ours, or `stock(...)`
+    kernel: str  # one of our kernels, or what `stock()` returns
     verdict: Verdict = Verdict.NOT_RUN
     reason: str = ""  # completes "because ..."
     asked: str | None = None  # the kernel that it fell back from
@@ -42,7 +42,7 @@ class RouteRow(NamedTuple):
 
     @classmethod
     def of(cls, layer: str, kind: str, route: Route, checked: bool, reason: str = "") -> "RouteRow":
-        """For a layer on one of our kernels. `checked` says whether the self-check made `route`."""
+        """The row of a layer on one of our kernels. `checked` says whether the self-check made `route`."""
         verdict = Verdict.FAILED if route.failed else Verdict.PASSED if checked else Verdict.NOT_RUN
         asked = route.asked.name if route.cause else None
         return cls(layer, kind, route.kernel.name, verdict, reason, asked, route.cause)
@@ -74,13 +74,13 @@ def format_table(routes: Sequence[RouteRow]) -> str:
         rows[0] = (*rows[0][:-1], "")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    # A reason explains the choice, which a fallback has overruled.
+    # A reason explains the selection, so it is left out where a fallback has overruled that selection.
     reasons = dict.fromkeys((each.kernel, each.reason) for each in routes if each.reason and not each.cause)
     return "\n".join([*lines, *(f"{kernel}, because {reason}." for kernel, reason in reasons)])
 
 
 def count_layers(routes: Iterable[RouteRow]) -> int:
-    """Ranks that share a layer count it once."""
+    """The number of distinct layers. A layer that several ranks share counts once."""
     return len({route.layer for route in routes})
 
 
@@ -92,6 +92,6 @@ def _rows(routes: Sequence[RouteRow]) -> Iterator[tuple[str, ...]]:
         notes = [f"fallback: {row.asked} {_CAUSES[row.cause]}"] if row.cause else []
         notes += [f"mended: {', '.join(row.mends)}"] if row.mends else []
         names = {member.layer for member in members}
-        if sum(route.layer in names for route in routes) > len(members):  # other ranks run them otherwise
+        if sum(route.layer in names for route in routes) > len(members):  # other ranks have another row
             notes.append(f"on rank {', '.join(map(str, sorted({member.rank for member in members})))}")
         yield str(len(names)), row.kind, row.kernel, row.verdict.replace("_", " "), "; ".join(notes)

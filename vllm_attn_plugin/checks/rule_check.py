@@ -1,4 +1,4 @@
-"""Holds anything that computes attention to one batch's rule, and says how it strays."""
+"""Checks any attention function against one batch's rule, and describes the mismatch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,9 +17,9 @@ from vllm_attn_plugin.visibility.rule import Visibility
 # From a packed query, keys and values on the device to the result, `[rows, heads, value_size]`.
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-# Of a large batch, only so many rows are compared, with so many keys between them. All must be finite.
+# In a large batch, only this many rows and (row, key) pairs are compared. Every row must still be finite.
 MOST_ROWS, MOST_PAIRS = 128, 2**21
-# Spelling out a wrong row's keys takes a call for every few hundred, and a grid of all rows by all keys.
+# Listing the keys that a wrong row saw costs a call per few hundred keys, and a grid of all rows by all keys.
 MOST_SPELLING_CALLS, MOST_SPELLED_PAIRS = 80, 2**26
 # The error allowed where scores are large, since rounding a capped score moves its weight.
 LARGE_SCORE_TOLERANCE = 0.1
@@ -52,7 +52,7 @@ class RuleCheck:
     least_tolerance: float = 0.0
 
     def wrong(self, large_scores: bool) -> Wrong | None:
-        """What is wrong, or None."""
+        """The first mismatch with the reference, or None."""
         tolerance = max(TOLERANCE[self.layer.dtype], self.least_tolerance)
         marks = _Comparison(self, Sample.marks(self._batch, self.layer, self.scoring), None)
         if marks.is_wrong and (keys := self.wrong_keys()):
@@ -67,7 +67,7 @@ class RuleCheck:
         return WrongNumbers(marks.dropped_option() or marks.describe()) if marks.is_wrong else None
 
     def wrong_keys(self) -> WrongKeys | None:
-        """The first row that sees other keys than it should, if the batch is small enough to spell out."""
+        """The first row that sees the wrong keys. None if none does, or the batch is too large to tell."""
         layer, most_keys = self.layer, int(self._batch.key_lens.max())
         calls = most_keys / (layer.num_kv_heads * layer.value_size)
         if calls > MOST_SPELLING_CALLS or most_keys * self._batch.num_rows > MOST_SPELLED_PAIRS:
@@ -114,7 +114,10 @@ class RuleCheck:
 
 
 class _Comparison:
-    """One sample's result beside the right one. Without a `tolerance`, a third of one key is allowed."""
+    """Compares one sample's result with the right one.
+
+    Without a `tolerance`, the error allowed is a third of what one key adds to a row.
+    """
 
     def __init__(self, rule_check: RuleCheck, sample: Sample, tolerance: float | None) -> None:
         self._scoring, self._parts = rule_check.scoring, rule_check.parts
@@ -141,7 +144,7 @@ class _Comparison:
         )
 
     def dropped_option(self) -> str | None:
-        """The score option without which the result would be right."""
+        """Names the score option that `attend` seems to ignore, if ignoring one explains the result."""
         scoring, usual = self._scoring, self._sample.layer.head_size**-0.5
         for text, other in (
             (f"the soft cap of {scoring.softcap or 0:g} has no effect", replace(scoring, softcap=None)),

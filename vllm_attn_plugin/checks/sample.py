@@ -29,14 +29,14 @@ class Rows(NamedTuple):
 
     rule: Visibility
     sequence: int
-    own: torch.Tensor  # their numbers within it
-    packed: torch.Tensor  # and within the batch
-    keys: slice  # the sequence's, among the packed keys
+    own: torch.Tensor  # the rows' indices within the sequence
+    packed: torch.Tensor  # their indices within the batch
+    keys: slice  # where the sequence's keys lie among the packed keys
     visible: torch.Tensor  # [rows, key_len]
 
     @classmethod
     def split(cls, rules: Sequence[Visibility], packed: torch.Tensor) -> list["Rows"]:
-        """`packed`, in ascending order, by sequence."""
+        """Group the batch's rows `packed`, which must be in ascending order, by sequence."""
         batch, parts = HostBatch.of(rules), []
         cuts = torch.searchsorted(packed, torch.from_numpy(batch.query_starts[1:-1]))
         for index, (rule, part) in enumerate(zip(rules, packed.tensor_split(cuts), strict=True)):
@@ -117,7 +117,10 @@ class Sample:
         vocabulary: tuple[torch.Tensor, ...],
         key_words: torch.Tensor,
     ) -> "Sample":
-        """Rounded as the cache would, so that storing loses nothing. Some backends quantise queries too."""
+        """A sample whose vocabulary is rounded as the cache would round it, so that storing loses nothing.
+
+        The query is rounded too, since some backends quantise it.
+        """
         query, key, value = (
             (quantise(words, layer.kv_dtype, scale).float() * scale).to(layer.dtype)
             for words, scale in zip(vocabulary, (1.0, scoring.k_scale, scoring.v_scale), strict=True)
@@ -154,7 +157,7 @@ class Sample:
         return means.view(*share.shape[:2], -1).transpose(0, 1), share.transpose(0, 1)
 
     def _counts(self, part: Rows, slopes: torch.Tensor | None) -> torch.Tensor:
-        """`[1 or heads, rows, words]`. Under ALiBi, a far key counts for less."""
+        """How often each row sees each word: `[1 or heads, rows, words]`. ALiBi discounts far keys."""
         seen = part.visible[None].double()
         if slopes is not None:
             seen = seen * (-slopes[:, None, None] * part.distances).exp()

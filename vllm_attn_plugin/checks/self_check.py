@@ -1,4 +1,4 @@
-"""Proves a layer's kernel on the real device before it serves, and routes around it if it is wrong."""
+"""Tests a layer's kernel on the real device before it serves, and falls back if the kernel is wrong."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -43,10 +43,10 @@ class SelfCheck:
         limits: Limits | None = None,
         served: Scoring | None = None,
     ) -> Route:
-        """Run all that `spec` can ask, and return a route that avoids any kernel which failed.
+        """Self-check all that `spec` can ask for, and return a route that avoids any kernel which failed.
 
-        An engine passes the rest, so that the programs that are checked are those that serve. `caches` makes
-        a scratch cache of its layout, and `served` is the layer's own scoring.
+        An engine also passes `caches`, `limits` and `served`, so that the programs checked are the ones that
+        will serve. `caches` makes a scratch cache in the engine's layout; `served` is the layer's scoring.
         """
         shape, limits = spec.shape(kernel, device), limits or Limits()
         question = (kernel, spec, device, strict, limits)
@@ -91,7 +91,7 @@ class SelfCheck:
             ):
                 try:
                     wrong = test()
-                except torch.OutOfMemoryError as error:  # which says nothing of the kernel
+                except torch.OutOfMemoryError as error:  # running out of memory is not the kernel's fault
                     require_live(shape.device, error)
                     warn_once(f"The self-check on {shape} left out a case, for want of device memory.")
                     break
@@ -106,18 +106,18 @@ class SelfCheck:
 
 
 def release_scratch(device: torch.device) -> None:
-    """The real cache needs the scratch one's room."""
+    """Return the scratch cache's memory to the device, since the real cache needs the room."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
 def small_cases(mask: MaskRule, block_size: int | None, packs_more_keys: bool = False) -> Iterator[LayerCase]:
     limits = replace(_SMALL_LIMITS, packs_more_keys=packs_more_keys)
-    # A span is wider than the small window only if the layer must run one that is wider than its own.
+    # Test a span wider than the small window only if the real layer can meet one wider than its window.
     is_wide = mask.clamp_spans or Feature.WIDE_SPANS in mask.features
     narrow = replace(mask, window=mask.window and SMALL_WINDOW, longest_span=15 if is_wide else SMALL_WINDOW)
     yield from LayerCases(narrow, block_size, limits).at_edges()
-    if block_size or (mask.window or 0) < 256:  # packed keys are all rows too
+    if block_size or (mask.window or 0) < 256:  # without pages, a wide window needs as many rows
         yield from LayerCases(mask, block_size, limits).at_window()
 
 
@@ -128,5 +128,8 @@ def large_cases(mask: MaskRule, block_size: int | None, limits: Limits) -> Itera
 
 
 def runs_in_python(kernel: Kernel, device: torch.device) -> bool:
-    """On a CPU these are plain torch or interpreted: slow at a deployment's limits, and nobody's but ours."""
+    """Whether `kernel` is plain torch or interpreted Triton on a CPU.
+
+    Such a kernel skips the large cases: it is slow at a deployment's limits, and has no vendor's code.
+    """
     return device.type == "cpu" and kernel.name in ("torch", "triton")

@@ -15,7 +15,7 @@ class ShuffledPages(NamedTuple):
 
     @classmethod
     def of(cls, batch: Sequence[Visibility], block_size: int, blocks: int | None = None) -> "ShuffledPages":
-        """Given a cache of more `blocks` than they need, the keys are spread up to its last."""
+        """Shuffled pages for `batch`. If `blocks` is more than it needs, they spread up to the last block."""
         lengths = torch.tensor([rule.key_len for rule in batch], dtype=torch.int64)
         counts = -(-lengths // block_size)
         ids = 1 + torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))

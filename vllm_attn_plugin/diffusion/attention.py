@@ -42,14 +42,14 @@ def diffusion_attention(
     cu_seqlens: Sequence[torch.Tensor] | None = None,
     valid_keys: int | None = None,
 ) -> torch.Tensor:
-    """A row sees the keys that all the arguments allow, and is zero if there are none.
+    """Attention in which a row sees the keys that all the arguments allow, and is zero if there are none.
 
     Args:
         reason: Why the call comes to us, for the table of routes.
         causal: Aligned bottom-right, unless `query_ranges` places the rows.
         mask: `[samples, keys]`, `[samples, queries, keys]` or `[samples, heads, queries, keys]`.
             Booleans and integers keep keys; floats are added to the scaled scores.
-        spans: Each sample's half-open ranges. Their rows see up to their end, and other rows are causal.
+        spans: Each sample's half-open ranges. A row in a span sees up to its end; other rows are causal.
         query_ranges: `(local_start, local_end, global_start)`, tiling the query.
         cu_seqlens: The cumulative query and key lengths of documents packed into one sample.
         valid_keys: The number of keys before the padding.

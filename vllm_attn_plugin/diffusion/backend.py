@@ -1,5 +1,6 @@
-"""What vllm-omni is told. It reads the attributes and calls the methods, so neither may become the other.
+"""The backend classes, which tell vllm-omni what we support.
 
+vllm-omni reads some capabilities as attributes and calls others as methods, so each must keep its form.
 Beside a stock backend we claim spans and nothing more, so that models pack and mask as they do without us.
 """
 
@@ -28,7 +29,7 @@ class UnpagedFlashBackend(MendedFlashBackend):
 
 
 class KernelBackend(UnpagedFlashBackend):
-    """Our kernel takes every call."""
+    """The backend in which our kernel serves every call."""
 
     supports_prefix_kv_slicing = True
 
@@ -50,12 +51,12 @@ class KernelBackend(UnpagedFlashBackend):
 
     @classmethod
     def supports_cross_pair_mask(cls, attention_spec: object | None = None) -> bool:
-        """Such a mask may need our fallback, which strict mode forbids."""
+        """True outside strict mode: such a mask may need the dense fallback, which strict mode forbids."""
         return not settings.strict()
 
 
 class MendedSDPABackend(SDPABackend):
-    """For an NPU without MindIE-SD."""
+    """vllm-omni's SDPA backend with our mends, for an NPU without MindIE-SD."""
 
     accept_output_buffer = False
     supports_piecewise_spans = True

@@ -36,7 +36,7 @@ class Call(NamedTuple):
             metadata.attn_mask if metadata.joint_attn_mask is None else _joined_mask(metadata, key.shape[1])
         )
         spans = metadata.full_attn_spans
-        # Beside spans, a 4D mask is the whole pattern. HunyuanImage-3 keeps only the mask up to date.
+        # A 4D mask holds the whole pattern, so it overrides the spans: HunyuanImage-3 updates only the mask.
         if spans is not None and mask is not None and mask.dim() == 4 and mask.shape[2] == query.shape[1]:
             spans, causal = None, False
         ranges = None
@@ -94,7 +94,10 @@ def _packing(metadata: AttentionMetadata, causal: bool) -> tuple[list[torch.Tens
 
 
 def _per_key(mask: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    """A keep-mask over keys alone as `[batch, keys]`, the one form that every stock backend takes."""
+    """`mask` as `[batch, keys]` if it only keeps or drops keys, or else unchanged.
+
+    That is the one form which every stock backend accepts.
+    """
     samples, key_len = key.shape[:2]
     if mask.dim() not in (2, 3, 4) or (mask.is_floating_point() and mask.dim() > 2):
         return mask
@@ -105,7 +108,10 @@ def _per_key(mask: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
 
 
 def _joined_mask(metadata: AttentionMetadata, key_len: int) -> torch.Tensor:
-    """AllGather-KV joins the keys but not their masks. Ulysses joins both, and a repeat is harmless."""
+    """One `[batch, keys]` keep-mask over both the joint keys and the layer's own.
+
+    AllGather-KV joins the keys but not their masks. Ulysses joins both, and masking twice is harmless.
+    """
     joint, own = metadata.joint_attn_mask, metadata.attn_mask
     for mask in (joint, own):
         if mask is not None and (mask.dim() != 2 or mask.shape[1] > key_len):

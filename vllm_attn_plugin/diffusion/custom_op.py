@@ -22,7 +22,7 @@ def traceable_attention(
     cu_seqlens: Sequence[torch.Tensor] | None = None,
     valid_keys: int | None = None,
 ) -> torch.Tensor:
-    """An operator takes no nested lists, so they travel flat."""
+    """Call `diffusion_attention` through the custom operator, flattening the nested lists for it."""
     return _operator(
         query,
         key,
@@ -39,7 +39,7 @@ def traceable_attention(
     )
 
 
-# It reads masks and lengths on the host, which a replayed graph would skip.
+# The operator reads masks and lengths on the host, which a replayed graph would skip.
 @torch.library.custom_op(
     "vllm_attn_plugin::diffusion_attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )

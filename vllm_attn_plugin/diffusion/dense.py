@@ -5,14 +5,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from vllm_attn_plugin.diffusion.masks import DenseMask
 
-# Some devices' SDPA spells the scores out, so a call gets at most this many, or else this many rows.
+# Some devices' SDPA holds all scores in memory, so a call gets at most `SCORE_BUDGET` scores, unless that
+# would leave it fewer than `MIN_ROWS` rows.
 SCORE_BUDGET, MIN_ROWS = 2**28, 256
 
 
 def attend_densely(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dense: DenseMask, scale: float
 ) -> torch.Tensor:
-    """Tensors are `[samples, tokens, heads, head_size]`."""
+    """SDPA under `dense`, a run of rows at a time. Tensors are `[samples, tokens, heads, head_size]`."""
     samples, query_len, heads, _ = query.shape
     if (group := heads // key.shape[2]) > 1:
         key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)

@@ -1,4 +1,4 @@
-"""Calls that our kernels might misread, because this vllm-omni is not one that we have seen."""
+"""Refuses calls that our kernels might misread, because this vllm-omni is not one that we have tested."""
 
 from vllm_omni.diffusion.attention.backends.abstract import AttentionMetadata
 
@@ -8,7 +8,8 @@ from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.engine.unknown_options import REFUSAL as UNKNOWN_OPTION
 from vllm_attn_plugin.engine.unknown_options import is_set, other_fields
 
-# In 0.30 to 0.32. Each is read, applied by vllm-omni's layer, or a hint for a backend that is sparse.
+# The metadata of vllm-omni 0.30 to 0.32. Each field is read by us, applied by vllm-omni's layer, or only a
+# hint for a sparse backend.
 _FIELDS = frozenset(
     """attn_mask joint_attn_mask joint_query joint_key joint_value joint_strategy extra full_attn_spans
     query_ranges video_layout packed_padding cross_kv_rows_validated cross_query_mask
@@ -23,7 +24,10 @@ _OTHER_BACKEND = f"set DIFFUSION_ATTENTION_BACKEND=TORCH_SDPA and unset {setting
 
 
 class Drift:
-    """It looks the release up once, so that a call inside a compiled graph reads only constants."""
+    """Refuses unknown metadata fields and, on an untested release, any positions that hide keys.
+
+    The release is looked up once, so that a call inside a compiled graph reads only constants.
+    """
 
     def __init__(self) -> None:
         self.newer = None if settings.skips(releases.REFUSAL) else releases.untested("vllm-omni")
@@ -36,7 +40,7 @@ class Drift:
         unknown = [
             name for name, default in self.defaults.items() if is_set(getattr(metadata, name), default)
         ]
-        if self.newer:  # on a release that we have read, no backend looks at any other key
+        if self.newer:  # on a tested release, no backend looks at a key outside `_EXTRA_KEYS`
             unknown += [
                 name
                 for name, value in metadata.extra.items()
@@ -48,7 +52,7 @@ class Drift:
                 f"Upgrade it, or {_OTHER_BACKEND}."
             )
             raise refusal(UNKNOWN_OPTION, problem)
-        # A mask says the same in any release. These are positions, whose convention has changed before.
+        # A mask means the same in any release. The others are positions, whose convention has changed before.
         if self.newer and (rules := [name for name in call.restrictions if name != "mask"]):
             problem = NotImplementedError(
                 f"{self.newer}, and no start-up check can prove this model's {' and '.join(rules)} on it. "

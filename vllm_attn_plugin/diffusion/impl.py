@@ -1,4 +1,4 @@
-"""One layer in vllm-omni. It extends the flash implementation, whose paged forward it keeps."""
+"""Our implementation of a vllm-omni layer. It extends the flash one, whose paged forward it keeps."""
 
 import os
 from typing import Any, ClassVar
@@ -63,7 +63,8 @@ class DiffusionImpl(FlashAttentionImpl):
             and not selection.has_mindie()
         ):
             warn_once(f"{selection.MINDIE_VARIABLE} has no effect, because MindIE-SD is not installed.")
-        # Otherwise the first call that reaches the kernel checks it. Under `auto`, none may ever come.
+        # Self-check now only if the kernel is sure to be needed; otherwise its first call does that. Under
+        # `auto`, the stock backend may serve every call.
         if (
             config is not None
             and dtype in FLOAT_DTYPES
@@ -125,7 +126,8 @@ class DiffusionImpl(FlashAttentionImpl):
             return attend(self.layer, *tensors, reason=reason, **call.arguments())
 
     def _report_laser_fallback(self) -> None:
-        # SDPA is fused too, and no setting would keep the laser for the rest, so strict mode allows this.
+        # Strict mode allows this fallback: SDPA is fused too, and no setting would avoid the fallback while
+        # keeping the laser operator for the unmasked calls.
         report_fallback(f"MindIE-SD's {LASER} would ignore this attn_mask", NpuSdpa.name, strict=False)
         kind, server = f"masked, {self._heads}", stock(NpuSdpa.name)
         self.layer.report(RouteRow("", kind, server, asked=LASER, cause=Cause.UNSUPPORTED))
@@ -136,7 +138,10 @@ class UnquantisedImpl(DiffusionImpl):
 
 
 def has_paged_kv() -> bool:
-    """Paged layers run on vLLM's own flash backend, which the CPU lacks and a named kernel rules out."""
+    """Whether paged layers can run.
+
+    They run on vLLM's own flash backend, which the CPU lacks and a named kernel rules out.
+    """
     return settings.backend() == settings.AUTO and selection.platform_name() != "unspecified"
 
 

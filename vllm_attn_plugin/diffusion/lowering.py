@@ -34,7 +34,7 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True)
 class Routes:
-    """One engine's way to its kernel, with what the self-check has found."""
+    """Finds the routes of one engine's calls, from its selected kernel and what the self-check has found."""
 
     kernel: Kernel
     strict: bool
@@ -43,7 +43,7 @@ class Routes:
     def check(self, layer: LayerShape, causal: bool) -> None:
         """Before serving, run the self-check on what `lower` may plan for a packed `layer`.
 
-        A rule that the kernel refuses is reported now only if it is the layer's own: others may never come.
+        An unsupported rule is reported now only if it is the layer's own, as no call may ask for the others.
         """
         for form, mask in product((layer, self.paged(layer)), (BIDIRECTIONAL, CAUSAL, SPANS)):
             if not self.kernel.unsupported(form, mask.features):
@@ -68,7 +68,7 @@ class Routes:
 
 
 def lower(routes: Routes, rule: Rule, kept: KeptKeys, layer: LayerShape) -> Planned:
-    """For the samples' rows and keys laid end to end. `layer` is packed."""
+    """Plan one call, over the samples' rows and keys laid end to end. `layer` is packed."""
     if kept == ALL_KEYS and rule.is_whole:
         return routes.plan(rule.batch(rule.query_len), layer)
 

@@ -9,14 +9,18 @@ from torch.nn.functional import pad
 from vllm_attn_plugin.diffusion.rule import Rule
 from vllm_attn_plugin.kernels.transfer import to_device
 
-# A kernel gets a sequence for each straight stretch of a mask's edge. Many short ones are slower than SDPA.
+# A kernel gets a sequence for each straight stretch of a mask's edge. Many short sequences are slower than
+# SDPA, so these limit how often the edge may bend.
 FREE_BENDS, ROWS_PER_BEND = 16, 16
 
 
 class KeptKeys(NamedTuple):
-    """Each row sees the first keys that both its rule and its sample keep, with nothing added to them."""
+    """A mask in a form that a fused kernel can run, with no bias.
 
-    flags: bytes | None  # bool [samples, keys]; None if it keeps all
+    Each row sees the first `seen` of the keys that its rule allows and its sample's `flags` keep.
+    """
+
+    flags: bytes | None  # bool [samples, keys]; None if every key is kept
     seen: bytes | None = None  # int64 [samples, queries]: how many; None if as many as the rule allows
 
 
@@ -31,7 +35,7 @@ ALL_KEYS = KeptKeys(None)
 
 
 def inspect_mask(mask: torch.Tensor, rule: Rule, heads: int, dtype: torch.dtype) -> KeptKeys | DenseMask:
-    """A row sees the keys that both `rule` and `mask` allow. Waits for the device."""
+    """What `rule` and `mask` allow together: `KeptKeys` if possible, or else dense. Waits for the device."""
     mask = _as_4d(mask, rule, heads)
     is_per_key = mask.shape[1:3] == (1, 1)
     # A small mask is read on the host, which takes one wait.
@@ -63,7 +67,10 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
 def _first_keys(
     allowed: torch.Tensor, keep: torch.Tensor, visible: torch.Tensor | None, rule: Rule
 ) -> KeptKeys | None:
-    """If rows differ only in where they stop: causal masks, spans, blocks, and rows that see nothing."""
+    """`allowed` as `KeptKeys` if its rows differ only in where they stop, or else None.
+
+    That covers causal masks, spans, blocks, and rows that see nothing, unless the edge bends too often.
+    """
     shape = (rule.samples, rule.query_len)
     counts = allowed[:, 0].sum(-1, dtype=torch.int32).expand(shape)
     seen = counts.cpu().numpy().astype(np.int64)
@@ -78,7 +85,10 @@ def _first_keys(
 
 
 def _as_4d(mask: torch.Tensor, rule: Rule, heads: int) -> torch.Tensor:
-    """The rank alone declares the layout: with equal sizes, a wrong guess would raise no error."""
+    """`mask` with four axes, which broadcast over `[samples, heads, queries, keys]`.
+
+    The rank alone declares the layout: with equal sizes, a wrong guess would raise no error.
+    """
     full = {2: (rule.samples,), 3: (rule.samples, rule.query_len), 4: (rule.samples, heads, rule.query_len)}
     sizes = full.get(mask.dim())
     if (
@@ -138,6 +148,6 @@ def _flags(keep: torch.Tensor, rule: Rule) -> bytes | None:
 def _dense_bias(bias: torch.Tensor, allowed: torch.Tensor, dtype: torch.dtype) -> DenseMask:
     blind = ~allowed.any(-1, keepdim=True)
     bias = torch.where(allowed, bias.float(), -torch.inf).masked_fill_(blind, 0)
-    # Softmax ignores a row's offset. Without it, the biases that matter survive a cast to half precision.
+    # Softmax ignores a row's offset. Removing it lets the biases that matter survive half precision.
     bias -= bias.amax(-1, keepdim=True)
     return DenseMask(bias.to(dtype), blind if blind.any() else None)

@@ -87,7 +87,10 @@ class Rule(NamedTuple):
         return lo[None], hi[None]
 
     def _has_local_lengths(self, *cumulative: tuple[int, ...]) -> bool:
-        """From 0.32, AllGather-KV cuts the query's lengths down to this rank's rows, and leaves the keys'."""
+        """Whether the cumulative query lengths count only this rank's rows.
+
+        From vllm-omni 0.32, AllGather-KV cuts the query's lengths down to them, and leaves the keys' whole.
+        """
         query_ends, key_ends = cumulative
         if self.query_ranges is None or query_ends == key_ends:
             return False

@@ -17,7 +17,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.route import conflict, get_kernel, report_unavailable
 
 SLOT, SDPA = DiffusionAttentionBackendEnum.FLASH_ATTN, DiffusionAttentionBackendEnum.TORCH_SDPA
-# `backend` resolves the first name to the class that `select` picks.
+# `backend.py` resolves `Chosen` to the class that suits the result of `select`.
 SLOT_PATH = "vllm_attn_plugin.diffusion.backend.Chosen"
 MENDED_SDPA_PATH = "vllm_attn_plugin.diffusion.backend.MendedSDPABackend"
 MINDIE_VARIABLE = "MINDIE_SD_FA_TYPE"
@@ -39,7 +39,11 @@ class DiffusionSelection(NamedTuple):
 
 
 def select(selected: str | None = None, stock_path: str | None = None) -> DiffusionSelection:
-    """`selected` is the backend that vllm-omni's settings ask for, and `stock_path` what it made of that."""
+    """Decide whether our kernel, vllm-omni's own backend or both serve the diffusion layers.
+
+    `selected` is the backend that vllm-omni's settings ask for, and `stock_path` is the class that vllm-omni
+    resolved it to.
+    """
     name, owner, platform = settings.backend(), SLOT.get_path(), platform_name()
     rival = None
     if selected is not None and selected.upper() != SLOT.name and stock_path != SLOT_PATH:

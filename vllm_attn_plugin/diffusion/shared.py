@@ -18,13 +18,16 @@ KEPT_PLANS = 64
 
 
 class SharedState:
-    """`current_request` returns an object that lives as long as the request being served, if there is one."""
+    """The routes, plans, current step and route table that one engine's layers share.
+
+    `current_request` returns an object that lives as long as the request being served, if there is one.
+    """
 
     def __init__(self, kernel: Kernel, strict: bool, current_request: Callable[[], object] = lambda: None):
         self.routes = Routes(kernel, strict)
         # A plan follows from its arguments, which are plain values, so it holds in any step.
         self.lower = lru_cache(KEPT_PLANS)(partial(lower, self.routes))
-        # A captured graph points into its plans' tensors, so those must outlive the cache.
+        # A captured graph points into its plans' tensors, so those plans must survive eviction from `lower`.
         self.captured: dict[int, Lowering] = {}
         self.step = DiffusionStep()
         self.rows: set[RouteRow] = set()
@@ -37,7 +40,10 @@ class SharedState:
         return Layer(self, f"layer {self._layers}", scale)
 
     def enter(self, layer: "Layer") -> DiffusionStep:
-        """vllm-omni does not announce its steps. One ends with its request, or when a layer comes again."""
+        """Record that `layer` is running, and return the current step.
+
+        vllm-omni does not announce its steps, so a step ends with its request, or when a layer runs again.
+        """
         request = self._current_request()
         if request is not (self._request and self._request()):
             self.end_step()
@@ -48,10 +54,13 @@ class SharedState:
         return self.step
 
     def end_step(self) -> None:
-        """Only a step shows which calls a model makes, so the table is logged after one that adds to it."""
+        """Start a new step, and log the route table if the old step added a row to it.
+
+        The table cannot be logged at start-up, since only a step shows which calls a model makes.
+        """
         if self.step.layers and len(self.rows) > self._logged_rows:
             self._logged_rows = len(self.rows)
-            # A layer has a route for each kind of call, where the table expects one for each rank.
+            # The table expects one route per layer and rank, so each kind of call counts as its own layer.
             routes = [route._replace(layer=f"{route.layer}, {route.kind}") for route in self.rows]
             table = format_table(sorted(routes, key=lambda route: (route.kind, route.kernel)))
             logger.info("vllm-attn-plugin: diffusion layers:\n%s", table)

@@ -1,7 +1,7 @@
 """What the layers of one forward step have read from masks and lengths.
 
 Nothing tells us of a write to a tensor: inference mode counts no versions, and another library may
-share the memory. So a reading holds for any tensor with the same values, and each layer compares them.
+share the memory. So each layer compares its tensors with saved copies, and reuses a reading if they match.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -24,7 +24,7 @@ class Remembered(NamedTuple):
 
 @dataclass
 class DiffusionStep:
-    layers: set[str] = field(default_factory=set)  # those that have run
+    layers: set[str] = field(default_factory=set)  # the layers that have run in this step
     readings: dict[Hashable, Remembered] = field(default_factory=dict)
 
     def run(
@@ -34,7 +34,7 @@ class DiffusionStep:
         read: Callable[[], Answer],
         attend: Callable[[Answer], torch.Tensor],
     ) -> torch.Tensor:
-        """`attend(read())`, where `question` and the values of `tensors` settle what `read` returns."""
+        """Return `attend(read())`, reusing an earlier `read()` for equal `question` and `tensors`."""
         values = [unexpanded(tensor) for tensor in tensors]
         kinds = ((a.shape, b.shape, a.dtype, a.device) for a, b in zip(tensors, values, strict=True))
         key = (question, *kinds)
@@ -52,7 +52,7 @@ class DiffusionStep:
 
 
 class Comparison:
-    """Runs on the tensors' device, beside whatever is queued next. Its result does not wait for that."""
+    """Compares a tensor with its copy on a side stream, so the answer does not wait for work queued later."""
 
     def __init__(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
         # Devices compare one element at a time, so wide elements are several times faster.
@@ -75,5 +75,8 @@ class Comparison:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """Urgent, or attention would hold the whole device, and the host would wake only when that was done."""
+    """The high-priority stream for comparisons.
+
+    At normal priority, attention would hold the whole device, and the host would wait until it was done.
+    """
     return torch.get_device_module(device.type).Stream(priority=-1)

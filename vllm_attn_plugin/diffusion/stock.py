@@ -22,12 +22,12 @@ from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu import inventory
 
 LASER = "ascend_laser_attention"
-# With fewer queries or keys, MindIE-SD runs its default operator in the laser's place.
+# With fewer queries or keys than this, MindIE-SD runs its default operator instead of the laser operator.
 LASER_MIN_LENGTH = 2048
 
 
 class Stock(ABC):
-    """One layer's stock implementation. A fault completes "because ..."."""
+    """One layer's stock implementation. `fault` says why a call needs our kernel, to follow "because"."""
 
     name: ClassVar[str]
 
@@ -71,7 +71,8 @@ class XpuFlash(Stock):
     def __init__(self, impl: FlashAttentionImpl, layer: LayerShape) -> None:
         super().__init__(impl)
         self._is_cross = impl.is_cross_attn
-        # Otherwise a key mask also drops queries whenever there are as many, as in an unlabelled cross layer.
+        # Unless a layer is marked as cross attention, a key mask also drops queries whenever there are as
+        # many queries as keys. That is wrong in a cross layer that the model left unmarked.
         impl.is_cross_attn = not impl.causal
         self.mends = () if impl.causal or self._is_cross else ("key masks keep every query",)
         mask = inventory.Mask.CAUSAL if impl.causal else inventory.Mask.FULL
@@ -107,7 +108,7 @@ class MindIE(Stock):
             self.mends = ("scale",)
 
     def drops_mask(self, call: Call) -> bool:
-        """The laser operator accepts a mask and never applies it."""
+        """Whether the call would reach the laser operator, which accepts a mask and never applies it."""
         if not self._is_laser or call.mask is None or call.causal or call.is_one_document:
             return False
         return min(call.query.shape[1], call.key.shape[1]) >= LASER_MIN_LENGTH
@@ -129,7 +130,7 @@ class MindIE(Stock):
 
 
 class NpuSdpa(Stock):
-    """torch-npu runs it on a fused operator, unless its mask is floating."""
+    """vllm-omni's SDPA backend on an NPU. torch-npu runs it fused, unless the mask is floating."""
 
     name = "TORCH_SDPA"
     impl: SDPAImpl

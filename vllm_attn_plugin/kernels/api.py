@@ -78,7 +78,7 @@ class Plan:
             self._traced = {"handle": handle_of(self._eager)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copied or unpickled plan gets a handle of its own."""
+        """Restore a copied or unpickled plan, and give it a handle of its own."""
         vars(self).update(state)
         if self._eager is not None:
             self._traced = {"handle": handle_of(self._eager)}

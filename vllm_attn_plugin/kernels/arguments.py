@@ -16,7 +16,7 @@ from vllm_attn_plugin.visibility.rule import Visibility
 
 
 class Options(NamedTuple):
-    """As the caller gave them: unchecked, and None if left out."""
+    """The score options as the caller gave them: unchecked, and None if left out."""
 
     scale: Any = None
     softcap: Any = None
@@ -94,7 +94,7 @@ def check_out(out: Any, query: torch.Tensor, shape: tuple[int, ...]) -> None:
 
 
 def shares_memory(out: torch.Tensor, inputs: Iterable[torch.Tensor | None]) -> bool:
-    """Whether their storages overlap. Two storages can, if both wrap one NumPy or DLPack buffer."""
+    """Whether `out`'s storage overlaps an input's. Two can, if they wrap one NumPy or DLPack buffer."""
     storage = out.untyped_storage()
     start = storage.data_ptr()
     for tensor in inputs:
@@ -157,7 +157,7 @@ def _finite(name: str, value: Any) -> float:
         raise ValueError(f"{expected}, got one too large for a float") from None
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
-    # Kernels multiply these together in float32.
+    # Kernels multiply the scales and the cap together in float32, so each needs a bounded size.
     if number != 0 and not 1e-15 <= abs(number) <= 1e15:
         raise ValueError(f"{expected}, got {value!r}")
     return number
@@ -204,5 +204,5 @@ def _check_numbers(name: str, values: torch.Tensor) -> None:
 
 @lru_cache(maxsize=512)
 def _check_on_device(name: str, values: torch.Tensor, version: int | None) -> None:
-    """Reading waits for the device, so a layer's tensor is read once, and again only if it was written to."""
+    """`_check_numbers`, cached by tensor and `version`, since reading a tensor waits for the device."""
     _check_numbers(name, values)

@@ -21,7 +21,7 @@ class Kernel(ABC):
     """
 
     name: ClassVar[str]
-    # The kernel that takes what this one cannot do.
+    # The kernel that runs what this one does not support.
     fallback: ClassVar[str | None] = "torch"
     # The devices on which `auto` picks this kernel, if it is available and comes first.
     default_on: ClassVar[tuple[str, ...]] = ()
@@ -37,7 +37,7 @@ class Kernel(ABC):
     replays_any_lengths: ClassVar[bool] = False
     # Whether NaN in a key that no row sees stays out of the output. Vendors don't promise that.
     ignores_unseen_keys: ClassVar[bool] = False
-    # Whether it has limits that no `LayerShape` states, and so has `unsupported_tensors`.
+    # Whether the kernel has limits that no `LayerShape` shows, and so implements `unsupported_tensors`.
     checks_tensors: ClassVar[bool] = False
 
     def __repr__(self) -> str:
@@ -59,7 +59,7 @@ class Kernel(ABC):
     def unsupported_tensors(
         self, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, dtype: torch.dtype
     ) -> str | None:
-        """Why it cannot run these with a query of `dtype`, or None."""
+        """Why this kernel cannot run these tensors with a query of `dtype`, or None."""
         return None
 
     @abstractmethod

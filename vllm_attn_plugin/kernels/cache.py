@@ -75,8 +75,8 @@ class CacheReader:
         """The rows to read, then the flat view's shape and strides."""
         heads, head_size = cache.shape[2:]
         unit = gcd(head_size, *cache.stride()[:3])
-        # The view is contiguous if its rows are one unit wide. A head then takes several, as beside
-        # narrower values. No engine's cache has a unit so small that this would not pay.
+        # The flat view is contiguous if its rows are one unit wide. A head may then span several rows, as
+        # when keys lie beside narrower values. No engine's cache has a unit too small for this to pay.
         width = unit if unit >= _NARROWEST_PART and cache.stride(3) == 1 else head_size
         parts = torch.arange(head_size // width, device=cache.device)
         steps = [stride // unit for stride in cache.stride()[:3]]
@@ -90,7 +90,7 @@ class CacheReader:
 
 
 class RangeReader(CacheReader):
-    """The slice `keys` of `blocks`, end to end. `offsets` are all of a block's, in order."""
+    """Reads the slice `keys` of `blocks` laid end to end. `offsets` is `arange(block_size)`."""
 
     def __init__(self, blocks: torch.Tensor, offsets: torch.Tensor, keys: slice) -> None:
         super().__init__(blocks, offsets)

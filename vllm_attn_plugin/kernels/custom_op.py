@@ -16,7 +16,7 @@ _plans: WeakValueDictionary[int, EagerPlan] = WeakValueDictionary()
 
 
 def handle_of(plan: EagerPlan) -> torch.Tensor:
-    """How the operator finds `plan`. It is a tensor, so that each new plan does not need a new graph."""
+    """A handle by which the operator finds `plan`. Being a tensor, it needs no new graph for a new plan."""
     _plans[id(plan)] = plan
     return torch.tensor(id(plan), device="cpu")
 
@@ -41,7 +41,7 @@ def traced_run(
     out: torch.Tensor | None,
     options: Options,
 ) -> torch.Tensor:
-    """`plan` is the result of `flat_plan`, or holds a `handle`."""
+    """Run attention through the custom operator. `plan` is the result of `flat_plan`, or holds a `handle`."""
     named = list(zip(Options._fields, options, strict=True))
     numbers = {name: float(given) for name, given in named if isinstance(given, (int, float))}
     tensors = {
@@ -56,7 +56,7 @@ def traced_run(
     return out
 
 
-# Its lowering runs on the host, which a replayed graph would skip.
+# The operator lowers its batch on the host, which a replayed graph would skip.
 @torch.library.custom_op(
     "vllm_attn_plugin::attention", mutates_args=["out"], tags=(torch.Tag.cudagraph_unsafe,)
 )

@@ -1,6 +1,6 @@
-"""The vendors' pieces on the FlashAttention kernel that torch ships for NVIDIA GPUs.
+"""Runs the vendors' lowering, pieces, on the FlashAttention kernel that torch ships for NVIDIA GPUs.
 
-It is no backend, and no setting names it. It holds the lowering to a compiled kernel that we did not
+It is not a backend, and no setting names it. It tests the lowering against a compiled kernel that we did not
 write, and lets the benchmark measure what cutting a batch into pieces costs.
 """
 

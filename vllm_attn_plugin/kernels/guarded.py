@@ -10,20 +10,23 @@ from vllm_attn_plugin.visibility.device_batch import Batch
 
 
 def around(route: Route, reason: str) -> Route:
-    """`route`, without the kernel that was asked for."""
+    """`route` chosen again, with the kernel that was asked for ruled out as unsupported for `reason`."""
     faults = (*route.faults, RuledOut(route.asked, route.shape, reason, Cause.UNSUPPORTED))
     return choose_route(route.asked, route.shape, route.features, route.strict, faults)
 
 
 def lower_guarded(route: Route, batch: Batch, block_table: torch.Tensor | None) -> Lowering:
-    """For a caller who brings other tensors to each run. An engine checks its own once, before it serves."""
+    """Lower `batch` so that each run falls back if the kernel does not support that run's tensors.
+
+    An engine has no need of this: it checks its tensors once, before it serves.
+    """
     lowering = route.lower(batch, route.shape, block_table)
     return Guarded(lowering, route, batch, block_table) if route.kernel.checks_tensors else lowering
 
 
 @dataclass(frozen=True, eq=False)
 class Guarded(Lowering):
-    """`usual`, unless its kernel does not support the tensors."""
+    """Runs `usual`, or a fallback if `usual`'s kernel does not support the tensors."""
 
     usual: Lowering
     route: Route = field(repr=False)

@@ -10,11 +10,11 @@ class DeviceLostError(RuntimeError):
 
 
 def require_live(device: torch.device, error: Exception) -> None:
-    """Call this before carrying on from `error`.
+    """Raise `DeviceLostError` if `device` runs no more operators. Call this before carrying on from `error`.
 
     torch-npu raises once when a queued operator fails, and then drops every later one in silence.
     """
-    # A dropped operator leaves old memory behind, which must not happen to hold the answer.
+    # The number is random, so that stale memory left by a dropped operator cannot hold the right answer.
     number = 1 + randbelow(2**20)
     try:
         is_live = (

@@ -31,7 +31,7 @@ class Lowering(ABC):
 
 @dataclass(frozen=True)
 class NoKeys(Lowering):
-    """No row sees a key."""
+    """Zeroes the output, for a batch in which no row sees a key."""
 
     def run(self, operands: Operands) -> None:
         operands.out.zero_()
@@ -44,7 +44,7 @@ class KeyArrangement(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Rearranged(Lowering):
-    """`inner`, over keys and values that are first put as it needs them."""
+    """Rearranges the keys and values as `inner` needs them, then runs `inner`."""
 
     keys: KeyArrangement
     inner: Lowering

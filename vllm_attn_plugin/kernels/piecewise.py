@@ -13,7 +13,7 @@ from vllm_attn_plugin.kernels.transfer import to_device
 from vllm_attn_plugin.visibility.batch import HostBatch, ranges, starts_of
 from vllm_attn_plugin.visibility.pieces import Pieces
 
-# The entries that one call's block table may always have, and may have for each row of the batch.
+# One call's block table may always have this many entries, or this many for each row of the batch.
 TABLE_ENTRIES, TABLE_ENTRIES_PER_ROW = 2**16, 32
 
 
@@ -75,14 +75,17 @@ def block_rows(block_table: torch.Tensor, pieces: Pieces) -> torch.Tensor:
 
 
 def parts_of(count: int, rows: int, block_table: torch.Tensor) -> list[slice]:
-    """`count` pieces as a few calls, each of whose tables grows with the batch and not with its square."""
+    """Split `count` pieces into calls, so that each call's table grows with the batch, not its square."""
     entries = max(TABLE_ENTRIES, TABLE_ENTRIES_PER_ROW * rows, 4 * block_table.numel())
     step = entries // max(block_table.shape[1], 1)
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def with_positive_scale(query: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
-    """The same scores. Flash kernels scale after they mask, so any other scale would undo the mask."""
+    """A query and a positive scale that give the same scores.
+
+    Flash kernels scale after they mask, so a zero or negative scale would undo the mask.
+    """
     if scale > 0:
         return query, scale
     return (-query, -scale) if scale < 0 else (torch.zeros_like(query), 1.0)

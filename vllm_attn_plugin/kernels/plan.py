@@ -20,7 +20,7 @@ class _Checked(NamedTuple):
 
     lowering: Lowering
     out_shape: tuple[int, ...]
-    scoring: Scoring  # of the first run, and so of all if they give no options
+    scoring: Scoring  # from the first run, and reused by later runs that give no options
 
 
 class EagerPlan:
@@ -41,7 +41,7 @@ class EagerPlan:
         self._checked: dict[tuple, _Checked] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the lowerings, which belong to this process's devices and streams."""
+        """The state to pickle, less the lowerings, which belong to this process's devices and streams."""
         return vars(self) | {"lowerings": {}, "_checked": {}}
 
     def run(self, query: Any, key: Any, value: Any, out: Any, options: Options) -> torch.Tensor:
@@ -55,7 +55,7 @@ class EagerPlan:
             with torch.no_grad():
                 return self.run(query, key, value, out, options)
 
-        # All that the checks of the tensors and the lowering depend on.
+        # `kind` holds everything that the tensors' checks and the lowering depend on.
         given = tuple([option is not None for option in options])
         kind: tuple = (query.shape, query.dtype, device, key.shape, key.dtype, key.device, given)
         kind += (value.shape, value.dtype, value.device)

@@ -34,7 +34,7 @@ class Cause(StrEnum):
 
 
 class RuledOut(NamedTuple):
-    """What a check found wrong. It rules the kernel out for this shape at any block size."""
+    """A check's finding against a kernel, which rules the kernel out for this shape at any block size."""
 
     kernel: Kernel
     shape: LayerShape
@@ -48,10 +48,10 @@ class RuledOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    """A layer's way to a kernel. `choose_route` makes it."""
+    """The kernel that really runs a layer after fallbacks, and why. `choose_route` makes it."""
 
     asked: Kernel
-    kernel: Kernel  # runs all of `features`. A step that needs less may still run on `asked`
+    kernel: Kernel  # supports all of `features`. A step that needs fewer of them may still run on `asked`
     reason: str | None  # why `kernel` is not `asked`
     shape: LayerShape
     features: Features
@@ -80,7 +80,7 @@ class Route:
 
     @cached_property
     def cache_writer(self) -> Kernel:
-        """Any kernel can write any cache, so only a fault moves the write to a fallback."""
+        """The kernel that writes the cache. Any kernel can, so it is `asked` unless that is ruled out."""
         candidates = _candidates(self.asked, self.shape.device)
         return next(each for each in candidates if not _fault(each, self.shape, self.faults))
 
@@ -88,7 +88,7 @@ class Route:
 def choose_route(
     asked: Kernel, shape: LayerShape, features: Features, strict: bool, faults: tuple[RuledOut, ...] = ()
 ) -> Route:
-    """To `asked` if it can run `features` on `shape`, or else to the first fallback that can."""
+    """The route to `asked` if it can run `features` on `shape`, or else to the first fallback that can."""
     problems: list[str] = []
     for kernel in _candidates(asked, shape.device):
         fault = _fault(kernel, shape, faults)
@@ -160,7 +160,7 @@ def report_fallback(problem: str, instead: str, strict: bool) -> None:
     problem = problem.rstrip(".")
     if strict:
         raise FallbackError(
-            f"{problem}. Strict mode forbids falling back to {instead}: choose that instead, "
+            f"{problem}. Strict mode forbids falling back to {instead}: select it explicitly, "
             f"or unset {settings.STRICT_VARIABLE}."
         )
     warn_once(f"{problem}. Falling back to {instead}.")

@@ -19,7 +19,7 @@ class Scoring:
     alibi_slopes: torch.Tensor | None = None  # likewise
     k_scale: float = 1.0  # multiplies fp8 keys
     v_scale: float = 1.0
-    # The same two as float32 scalars on the device. A captured graph follows these when weights reload.
+    # `k_scale` and `v_scale` as float32 scalars on the device, so a graph follows reloaded weights.
     device_scales: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
@@ -59,7 +59,7 @@ class LayerShape:
 
     @cached_property
     def features(self) -> Features:
-        """What it asks of a kernel in every call. The batch brings the features of the rule."""
+        """The features that the layer needs in every call. The batch adds those of the rule."""
         used = {
             Feature.SOFTCAP: self.softcap,
             Feature.SINKS: self.sinks,

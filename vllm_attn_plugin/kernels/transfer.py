@@ -14,7 +14,7 @@ def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torc
 
 
 def to_device_together(arrays: Collection[np.ndarray], device: torch.device) -> Sequence[torch.Tensor]:
-    """Each as flat int32, in one transfer."""
+    """Each of `arrays` as a flat int32 tensor on `device`, moved in one transfer."""
     sizes = [array.size for array in arrays]
     host = _staging((sum(sizes),), torch.int32, device)
     np.concatenate(list(arrays), axis=None, out=host.numpy())
@@ -26,6 +26,6 @@ def _staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 def is_capturing(device: torch.device) -> bool:
-    # The CPU has no graphs, nor has every build for other devices.
+    # The CPU has no graphs, and nor do some builds of torch for other devices.
     ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
     return ask is not None and ask()

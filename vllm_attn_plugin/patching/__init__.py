@@ -1,1 +1,1 @@
-"""Changing vLLM, vllm-ascend or vllm-omni: once, lazily, and never in silence."""
+"""Patching vLLM, vllm-ascend or vllm-omni: once, lazily, and never in silence."""

@@ -20,13 +20,13 @@ class Patch:
     reason: str  # what happens without it
     scope: str  # the models, platforms and releases that it applies to
     exit: str  # when it can be deleted
-    # What to do to each module. The first is the one that `needed` examines.
+    # The edit to make to each module. The first module is the one that `needed` is given.
     edits: Mapping[str, Edit]
-    # Looks for the fault. Without it, the patch always applies.
+    # Whether the module has the fault. If this is None, the patch always applies.
     needed: Callable[[ModuleType], bool] | None = None
-    # Given, only these models need the modules to exist: a build may leave out models that it cannot run.
+    # If set, only these model types need the modules to exist: a build may omit models that it cannot run.
     model_types: tuple[str, ...] = ()
-    # False where the plugin cannot run or report without it.
+    # Whether VLLM_ATTN_PLUGIN_SKIP applies. False where the plugin cannot run or report without the patch.
     skippable: bool = True
     _active: bool | None = field(default=None, init=False)
 
@@ -39,7 +39,7 @@ class Patch:
             when_imported(name, self._edit)
 
     def lost_modules(self) -> Iterator[PatchError]:
-        """No import would ever set this patch off for a module that has moved."""
+        """An error for each module to edit that no longer exists, since no import would trigger its edit."""
         for index, name in enumerate(self.edits):
             if not _exists(name) and (index == 0 or self.is_active()):
                 yield PatchError(name, "it no longer exists")
@@ -61,7 +61,7 @@ class Patch:
 
 
 def _exists(name: str) -> bool:
-    """Unlike `find_spec`, this imports no package on the way: some of them are models."""
+    """Whether module `name` exists. Unlike `find_spec`, this imports no parent package: some are models."""
     if name in sys.modules:
         return True
     top, *parts = name.split(".")

@@ -62,7 +62,7 @@ def replace(module: Any, function: Callable[..., Any]) -> None:
 
 
 def member(owner: Any, name: str) -> Any:
-    """`owner.name`, which a patch relies on."""
+    """`owner.name`, which a patch relies on. Raises `PatchError` if it no longer exists."""
     if not hasattr(owner, name):
         raise PatchError(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", "it no longer exists")
     return getattr(owner, name)

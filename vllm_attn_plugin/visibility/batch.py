@@ -85,7 +85,7 @@ class HostBatch:
     @cached_property
     def features(self) -> Features:
         """What a kernel must express to run this batch."""
-        # Every step asks, and on short arrays counting is several times faster than `any` or `all`.
+        # This runs in every step, and on short arrays counting is several times faster than `any` or `all`.
         windowed, num_causal = self.window < UNBOUNDED, np.count_nonzero(self.causal)
         any_window = np.count_nonzero(windowed) > 0
         used = {
@@ -108,7 +108,7 @@ class HostBatch:
 
 
 def largest(values: Ints) -> int:
-    """On a batch's short arrays, this is several times faster than `max`."""
+    """The maximum of `values`. On a batch's short arrays, this is several times faster than `max`."""
     return int(values[values.argmax()])
 
 

@@ -12,12 +12,12 @@ from vllm_attn_plugin.visibility.features import Feature, Features
 
 @dataclass(frozen=True, eq=False)
 class DeviceBatch:
-    """The tensors are the truth. The host knows the query lengths, but for keys only upper bounds."""
+    """A batch whose tensors hold the true values. The host knows query lengths, but only bounds for keys."""
 
     query_lens: Ints
     query_starts: torch.Tensor  # int32 [sequences + 1]
     key_lens: torch.Tensor  # int32 [sequences]
-    # Exact for a sequence that prefills a span. For all others only if `bounds_are_exact`.
+    # Upper bounds on `key_lens`. Exact for a sequence that prefills a span, or if `bounds_are_exact`.
     key_bounds: Ints
     bounds_are_exact: bool = True
     most_keys: int = 0  # the engine's own bound, which also covers a graph's replays and a drafter's steps
@@ -58,7 +58,7 @@ class DeviceBatch:
 
     @cached_property
     def estimate(self) -> HostBatch:
-        """For sizing and ordering work, and for placing spans: the bounds stand in for the key lengths."""
+        """The batch with `key_bounds` as its key lengths, for sizing and ordering work and placing spans."""
         return HostBatch.uniform(
             self.query_lens,
             self.key_bounds,
@@ -81,7 +81,7 @@ class DeviceBatch:
         return features
 
     def to_host(self) -> HostBatch:
-        """Waits for the device if only it knows a value."""
+        """The exact batch, on the host. Waits for the device if only the device knows a value."""
         read: dict = {}
         if isinstance(self.causal, torch.Tensor):
             read["causal"] = self.causal.cpu().numpy() != 0

@@ -41,7 +41,7 @@ def to_intervals(batch: HostBatch) -> Intervals:
 
 
 def span_bounds(batch: HostBatch) -> NDArray[np.int32]:
-    """`[2, rows]`: how far down a row's span takes its `lo`, and how far up its `hi`."""
+    """`[2, rows]`: the `lo` and the `hi` to which each row's span widens its interval."""
     sequence, start, end = batch.spans.T
     first_position = (batch.key_lens - batch.query_lens)[sequence, None]
     rows = batch.query_starts[sequence, None] + np.maximum(batch.spans[:, 1:] - first_position, 0)

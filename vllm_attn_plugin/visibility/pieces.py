@@ -55,7 +55,7 @@ class Pieces:
 
     @property
     def positions(self) -> Ints:
-        """Of each row, among its piece's keys."""
+        """Each row's position among its piece's keys."""
         return ranges(self.key_lens - self.query_lens, self.query_lens)
 
     def single_rows(self) -> "Pieces":
@@ -68,7 +68,7 @@ class Pieces:
 
 
 def to_pieces(batch: HostBatch) -> list[Pieces]:
-    """Rows in no piece see no key."""
+    """Cut `batch` into pieces, grouped by band. A row that is in no piece sees no key."""
     if unfit := batch.features & NOT_PIECES.keys():
         raise ValueError(f"batch has no pieces: {NOT_PIECES[next(iter(unfit))]}")
     active = (batch.query_lens > 0) & (batch.key_lens > 0)

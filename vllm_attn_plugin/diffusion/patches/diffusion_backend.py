@@ -1,4 +1,4 @@
-"""Our backend stands in vllm-omni's `FLASH_ATTN` slot, and in front of the platform's default."""
+"""Puts our backend in vllm-omni's `FLASH_ATTN` slot, and ahead of the platform's default."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,7 @@ def _backend_path(
     from vllm_attn_plugin.diffusion import selection
 
     ask_stock = partial(original, platform, selected_backend, *args, **kwargs)
-    # On an NPU this also imports MindIE-SD, whose operators fail unless that precedes any custom one.
+    # On an NPU this also imports MindIE-SD, which must load before any custom operator, or its own fail.
     stock_path = ask_stock() if selection.platform_name() in selection.VENDOR_PLATFORMS else None
     chosen = selection.select(selected_backend, stock_path)
     logger.info_once("vllm-attn-plugin: diffusion attention runs on %s.", str(chosen))

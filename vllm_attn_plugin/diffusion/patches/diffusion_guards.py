@@ -39,7 +39,7 @@ def _refusal(kind: type[Exception], text: str) -> Exception:
 
 
 def _check_ring(metadata: Any) -> None:
-    """Ring attention bypasses every backend, so this holds for vllm-omni's own too."""
+    """Refuse spans and masks under ring attention, which bypasses every backend, vllm-omni's own too."""
     joint_mask = metadata.joint_attn_mask
     for name, given in (
         ("full_attn_spans", metadata.full_attn_spans is not None),
@@ -55,7 +55,10 @@ def _check_ring(metadata: Any) -> None:
 
 
 def _check_stock_spans(layer: Any, mask: torch.Tensor | None) -> None:
-    """For where `auto` has no kernel to mend the flash backend with, as on the Ascend 310P."""
+    """Refuse spans that the stock flash backend would ignore.
+
+    This arises where `auto` has no kernel to mend that backend with, as on the Ascend 310P.
+    """
     from vllm_omni.diffusion.attention.backends.flash_attn import FlashAttentionImpl
 
     from vllm_attn_plugin.diffusion.selection import VENDOR_PLATFORMS, platform_name
@@ -81,7 +84,7 @@ def _check_strategy(strategy: Any, metadata: Any) -> None:
             "vllm-omni joins joint_query, joint_key, joint_value and joint_attn_mask to the sequence only "
             "under sequence parallelism, which this layer is not under. Concatenate them in the model.",
         )
-    # An NPU's stock backends cast every 2D mask, and never wait for the device.
+    # On an NPU the stock backends cast every 2D mask anyway, and checking would add a wait for the device.
     if platform_name() == "npu" or (strategy.name != "ulysses" and metadata.joint_attn_mask is None):
         return
     for mask in (metadata.attn_mask, metadata.joint_attn_mask):

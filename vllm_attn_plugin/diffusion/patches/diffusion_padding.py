@@ -1,4 +1,4 @@
-"""Z-Image's and OmniGen2's attention gets the padding mask that their blocks are given."""
+"""Passes the padding mask of Z-Image's and OmniGen2's blocks on to their attention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -48,7 +48,7 @@ class _WholeMasks:
 
 
 class _WithMask:
-    """A model's attention module, whose call of vllm-omni's layer carries a mask."""
+    """A proxy for a model's attention module, which adds `mask` to the module's call of vllm-omni's layer."""
 
     def __init__(self, module: Any, mask: torch.Tensor) -> None:
         self.module, self.mask = module, mask
@@ -79,7 +79,7 @@ def _attend(
 
 
 def _layer_in(block: Any) -> Any:
-    """vllm-omni's attention layer, or None for a module that is no block."""
+    """The vllm-omni attention layer inside `block`, or None if `block` is some other kind of module."""
     from vllm_omni.diffusion.attention.layer import Attention
 
     layers = (getattr(child, "attn", None) for child in block.children())

@@ -1,6 +1,6 @@
 """ALiBi, as the inference operator's additive bias.
 
-The manual offers the bias only for padded queries (BSND). So decoding rows share a call as sequences of
+Ascend's manual offers the bias only for padded queries (BSND). So decoding rows share a call as sequences of
 one row, and a prompt gets a call for each run of rows whose bias fits `MAX_BIAS_ELEMENTS`.
 """
 

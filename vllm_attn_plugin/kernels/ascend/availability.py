@@ -26,7 +26,10 @@ def why_unavailable(device: torch.device) -> str | None:
 
 
 def why_no_softcap(device: torch.device) -> str | None:
-    """Importing flash-attn-npu would initialise the device, so this only looks for it."""
+    """Why a soft cap is unsupported, or None.
+
+    Importing flash-attn-npu would initialise the device, so this only looks for the package.
+    """
     if find_spec(FLASH_MODULE) is None:
         return "no torch-npu attention operator takes one, and flash-attn-npu is not installed"
     if "950" in (chip := _chip(device)):
@@ -35,14 +38,14 @@ def why_no_softcap(device: torch.device) -> str | None:
 
 
 def has_paged_operator(device: torch.device) -> bool:
-    """It comes with the NNAL package, for the A2 and A3 chips."""
-    if _import_failure():  # asked about another host, where vllm-ascend requires NNAL
+    """Whether ATB's paged attention is there. It comes with the NNAL package, for the A2 and A3 chips."""
+    if _import_failure():  # so the question is about another host, where vllm-ascend requires NNAL
         return True
     return hasattr(torch.ops.atb, "_npu_paged_attention") and "950" not in _chip(device)
 
 
 def _chip(device: torch.device) -> str:
-    """Empty on a host that has none."""
+    """The NPU's name, or an empty string on a host that has none."""
     if _import_failure() or (npu := import_module("torch_npu").npu).device_count() == 0:
         return ""
     # Without an index, torch-npu would initialise the device to learn which one is current.
@@ -51,7 +54,10 @@ def _chip(device: torch.device) -> str:
 
 @cache
 def _import_failure() -> str | None:
-    """Remembered, as a second attempt would trip over the remains of the first and hide the cause."""
+    """Why importing torch_npu fails, or None.
+
+    Cached, as a second attempt would trip over the remains of the first and hide the cause.
+    """
     try:
         import_module("torch_npu")
     except Exception as error:

@@ -38,7 +38,7 @@ def reads_pages(layer: LayerShape) -> bool:
 
 
 def takes_strides(layer: LayerShape) -> bool:
-    """Whether this layer's call allows a stride between blocks. Only the plain one does."""
+    """Whether this layer's call allows a stride between blocks. Only the plain `InferenceCall` does."""
     return suits_inference(layer) and not (layer.softcap or layer.alibi)
 
 
@@ -70,11 +70,11 @@ def split(pieces: Pieces, max_sequences: int, key_starts: Ints | None = None) ->
 
 
 def _split_rows(piece: Pieces) -> Iterator[Pieces]:
-    """One piece with too many rows for a call."""
+    """Split one piece that has too many rows for a call."""
     rows, (left, right) = int(piece.query_lens[0]), piece.band
     for start in range(0, rows, MAX_TOKENS):
         later = max(rows - start - MAX_TOKENS, 0)
-        # Bands are measured from the bottom-right corner. It moves unless as many keys go as rows.
+        # Bands are measured from the bottom-right corner, which moves if a cut drops fewer keys than rows.
         unseen = 0 if right is None else max(later - right, 0)
         shift = later - unseen
         band = Band(None if left is None else left + shift, None if right is None else right - shift)

@@ -1,8 +1,8 @@
 """Decoding inside a captured graph.
 
 A graph fixes the calls and their rows, so a step must be one call over all rows, padding included, in
-which every sequence has as many. torch-npu's operators take key lengths on the host, and a runner must
-issue those calls again before each replay. flash-attn-npu needs only its tiling to be rewritten.
+which all sequences have equally many rows. torch-npu's operators take key lengths on the host, so a runner
+must issue those calls again before each replay. flash-attn-npu needs only its tiling to be rewritten.
 """
 
 from collections.abc import Callable, Hashable
@@ -39,7 +39,10 @@ class GraphLengths:
     as_arguments: Callable[[Ints], dict[str, Any]]
 
     def arguments(self, key_lens: Ints) -> dict[str, Any]:
-        """Padding sequences get as many keys as rows: a row with none has no defined result."""
+        """The call's length arguments for one replay.
+
+        Padding sequences get as many keys as rows, since a row with no key has no defined result.
+        """
         padded = np.full(self.sequences, self.rows)
         padded[: len(key_lens)] = key_lens
         if self.for_each_row:
@@ -52,10 +55,10 @@ class Graph(Protocol):
 
     @property
     def tilings(self) -> Tilings:
-        """To be passed to `rewrite_tilings` before each replay."""
+        """The graph's flash-attn-npu tilings, which `rewrite_tilings` must update before each replay."""
 
     def launch(self, kind: Hashable, lengths: GraphLengths, task: Task) -> None:
-        """Tasks of one `kind` may share a workspace."""
+        """Capture `task`, so that it can be issued again. Tasks of one `kind` may share a workspace."""
 
 
 class Capturable(Protocol):
@@ -72,7 +75,7 @@ class Captured(Lowering):
 
 
 def why_not_captured(layer: LayerShape, window: int | None, rows: int) -> str | None:
-    """For a causal layer that the kernel takes, and steps of `rows` rows to a sequence."""
+    """Why a graph cannot capture a supported causal layer with `rows` rows to a sequence, or None."""
     if rows > MAX_DECODE_ROWS:
         return f"a sequence can have {MAX_DECODE_ROWS} rows in a graph, not {rows}"
     if contract.reads_pages(layer) or (window is None and large_heads.suits(layer)):
@@ -83,7 +86,10 @@ def why_not_captured(layer: LayerShape, window: int | None, rows: int) -> str | 
 def lower_for_graph(
     batch: DeviceBatch, layer: LayerShape, block_table: torch.Tensor, graph: Graph
 ) -> Lowering:
-    """Call this inside the capture. The runner must keep `batch`'s tensors and the table in place."""
+    """Lower a decode step for a graph.
+
+    Call this inside the capture. The runner must keep `batch`'s tensors and the table in place.
+    """
     count, rows, table = len(batch), int(batch.query_lens[0]), block_table[: len(batch)]
     band = Band(None if batch.window is None else batch.window - 1, 0)
     if layer.softcap:
@@ -111,7 +117,10 @@ def lower_for_graph(
 
 
 def rewrite_tilings(tilings: Tilings, batch: DeviceBatch) -> None:
-    """For a step that may be replayed. Its padding is left out of `batch`, and so out of the work."""
+    """Update, in place, the tilings that a replay of this step would use.
+
+    The step's padding is left out of `batch`, and so out of the work.
+    """
     for schedule, tiling in tilings.items():
         if len(batch) and (batch.query_lens == schedule.most_rows).all():
             tiling.copy_(schedule.tiling(batch.query_starts, batch.key_lens))

@@ -1,4 +1,4 @@
-"""What the kernel can do, and how it is reached."""
+"""The `ascend` kernel: what it supports, and its entry points."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -17,7 +17,7 @@ from vllm_attn_plugin.visibility.device_batch import Batch
 from vllm_attn_plugin.visibility.features import Feature, Features
 from vllm_attn_plugin.visibility.pieces import NOT_PIECES
 
-# Each of these has a call of its own, which cannot do what is listed.
+# Soft cap and ALiBi each run on a call of their own, which lacks the features listed here.
 _NOT_TOGETHER = {
     Feature.SOFTCAP: (Feature.ALIBI, Feature.SINKS, Feature.VALUE_SIZE),
     Feature.ALIBI: (Feature.WINDOW, Feature.SINKS, Feature.VALUE_SIZE),
@@ -50,7 +50,7 @@ class AscendKernel(Kernel):
             return f"it lacks soft cap: {reason}"
         for feature in filter(features.__contains__, _NOT_TOGETHER):
             if not contract.suits_inference(layer):
-                return f"it lacks {feature.value} for {layer}, which torch-npu's inference operator refuses"
+                return f"it lacks {feature.value} for {layer}, which torch-npu's inference operator rejects"
             for other in filter(features.__contains__, _NOT_TOGETHER[feature]):
                 return f"it lacks {feature.value} together with {other.value}"
         return super().unsupported(layer, features)

@@ -1,4 +1,4 @@
-"""Decoding at head sizes beyond the inference operator. ATB's paged operator reads those in place."""
+"""Decoding heads too large for the inference operator, on ATB's paged operator, with no copy of the cache."""
 
 from functools import partial
 from importlib import import_module

@@ -36,7 +36,10 @@ def lower(batch: HostBatch, layer: LayerShape, block_table: torch.Tensor | None)
 
 @dataclass(frozen=True, eq=False)
 class InPlaceIfDense(Lowering):
-    """Only the layer's tensors tell whether the operator can read its cache. If not, the keys are copied."""
+    """Runs `in_place` if the operator can read the layer's cache, or else copies the keys first.
+
+    Only the tensors' strides can tell, so the choice is made in each run.
+    """
 
     in_place: Lowering
     source: tuple[HostBatch, list[Pieces], LayerShape, torch.Tensor] = field(repr=False)
@@ -54,7 +57,7 @@ class InPlaceIfDense(Lowering):
 
 @dataclass(frozen=True, eq=False)
 class Joined(Lowering):
-    """`first` zeroes the rows that are not its own, and `second` fills some of those."""
+    """Runs `first`, which zeroes the rows that are not its own, then `second`, which fills some of them."""
 
     first: Lowering
     second: PieceCalls
@@ -87,7 +90,7 @@ def _paged_calls(
 def _decoding_large_heads(
     batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_table: torch.Tensor
 ) -> Lowering | None:
-    """Only the keys of the sequences that prefill are copied. None if all do."""
+    """Decode in place on ATB's operator, and copy only the prefills' keys. None if no sequence decodes."""
     short, long = zip(*map(short_and_long, groups), strict=True)
     calls = [
         (part, LargeHeadCall(Pages.of(block_table, part, layer), LargeHeadCall.lengths_of(part.key_lens)))
@@ -123,7 +126,7 @@ def _over_packed_keys(
 
 
 def _packed_calls(keys: PackedKeys, layer: LayerShape) -> Iterator[tuple[Pieces, PieceCall]]:
-    """Pieces of one sequence overlap in their keys, so each gets a call of its own, and no copy."""
+    """The calls over packed keys. Pieces whose keys overlap get a call each, which avoids a copy."""
     inference = contract.suits_inference(layer)
     most = contract.MAX_INFERENCE_SEQUENCES if inference else contract.MAX_TRAINING_SEQUENCES
     for pieces in keys.groups:

@@ -34,7 +34,7 @@ class InferenceCall(NamedTuple):
 
     @staticmethod
     def lengths_of(key_lens: Ints) -> dict[str, Any]:
-        """With pages, and only then, key lengths are not cumulative."""
+        """The key lengths of a paged call. Unlike those of a packed call, they are not cumulative."""
         return {"actual_seq_kvlen": key_lens.tolist()}
 
     def attend(self, operands: Operands) -> torch.Tensor:
@@ -66,7 +66,10 @@ class InferenceCall(NamedTuple):
 def _with_sinks(
     result: torch.Tensor, log_sum_exp: torch.Tensor | None, sinks: torch.Tensor | None
 ) -> torch.Tensor:
-    """The operator's own sinks need bfloat16 and one of two head sizes. A sink only scales a row."""
+    """Apply `sinks` to `result` in place: a sink only scales a row.
+
+    The operator's own sinks would need bfloat16 and one of two head sizes.
+    """
     if sinks is None or log_sum_exp is None:
         return result
     return result.mul_(torch.sigmoid(log_sum_exp - sinks[:, None]))
@@ -96,7 +99,10 @@ class TrainingCall(NamedTuple):
 
 
 def scatter(write: CacheWrite) -> None:
-    """The operator skips negative slots. Its default mode is for a blocked layout, not ours."""
+    """Write keys and values to the cache with torch-npu's operator, which skips negative slots.
+
+    Its default `cache_mode` is for a blocked layout, not ours.
+    """
     key, value, key_cache, value_cache, slots, _ = write
     torch.ops.npu.npu_scatter_pa_kv_cache(
         key.contiguous(), value.contiguous(), key_cache, value_cache, slots.contiguous(), cache_mode="Norm"
@@ -115,8 +121,8 @@ def _shared_arguments(pieces: Pieces, layer: LayerShape, left_name: str, right_n
     if mode == BAND_MODE:
         left, right = pieces.band
         arguments[left_name] = NO_LIMIT if left is None else min(left, NO_LIMIT)
-        # As many keys as rows reach the last key. CANN has a branch for no limit, which vllm-ascend never
-        # takes, and which seems to lack a synchronisation.
+        # A right edge of `rows` already reaches the last key. That avoids CANN's branch for no limit, which
+        # vllm-ascend never uses, and which seems to lack a synchronisation.
         rows = int(pieces.query_lens.max())
         arguments[right_name] = rows if right is None else min(right, rows)
     return arguments

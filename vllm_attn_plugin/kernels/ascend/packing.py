@@ -13,9 +13,10 @@ from vllm_attn_plugin.visibility.pieces import Pieces
 
 
 class PackedKeys:
-    """Sequence `i` keeps `lengths[i]` keys, from row `starts[i]`. `groups` are the pieces over those.
+    """A batch's keys end to end: sequence `i` keeps `lengths[i]` of them, from row `starts[i]`.
 
-    With `by_band`, sequences that share a call become neighbours. Otherwise they keep their order.
+    `groups` are the pieces over the kept keys. With `by_band`, sequences that share a call become neighbours.
+    Otherwise they keep their order.
     """
 
     def __init__(
@@ -26,7 +27,8 @@ class PackedKeys:
         block_table: torch.Tensor | None,
         by_band: bool,
     ) -> None:
-        # Blocks behind a window may have been freed. Bands are measured from the end, so they don't move.
+        # Skip the keys behind a window, whose blocks may have been freed. Bands are measured from the last
+        # key, so they do not move.
         first = _first_seen(batch, groups) if layer.paged else np.zeros_like(batch.key_lens)
         self.groups = [replace(each, key_lens=each.key_lens - first[each.sequence]) for each in groups]
         self.lengths = np.zeros_like(batch.key_lens)

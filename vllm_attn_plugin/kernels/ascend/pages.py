@@ -35,7 +35,7 @@ class Pages:
 
     @classmethod
     def of(cls, block_table: torch.Tensor, pieces: Pieces, layer: LayerShape) -> "Pages":
-        """No wider than the longest piece needs: a bias and a workspace grow with the width."""
+        """The table's rows for `pieces`, cut to the longest: a bias and a workspace grow with the width."""
         columns = -(-int(pieces.key_lens.max()) // (layer.block_size or 1))
         return cls(block_rows(block_table[:, :columns], pieces).contiguous(), layer)
 

@@ -44,7 +44,10 @@ class Schedule:
         }
 
     def tiling(self, query_starts: torch.Tensor, key_lens: torch.Tensor) -> torch.Tensor:
-        """Worked out on the device. A call without one waits for the lengths, to do so on the host."""
+        """flash-attn-npu's scheduler metadata, worked out on the device.
+
+        A call that is given none waits for the lengths, and works it out on the host.
+        """
         layer, options = self.layer, self.options
         if not tiling_takes("softcap"):
             del options["softmax_scale"], options["softcap"]
@@ -91,7 +94,7 @@ class CappedCall:
         key, value, table = self.pages.contiguous(operands.key, operands.value)
         softcap, most_keys = operands.scoring.softcap or 0.0, table.shape[1] * key.shape[1]
         schedule = Schedule(self.layer, self.band, scale, softcap, self.most_rows, most_keys)
-        # Given a tiling, it reserves room to split every row's keys: gigabytes, for a prompt.
+        # Given a tiling, the operator reserves room to split every row's keys: gigabytes, for a prompt.
         if self.most_rows <= MAX_DECODE_ROWS and schedule not in self.tilings:
             self.tilings[schedule] = schedule.tiling(self.query_starts, self.key_lens)
         return import_module(FLASH_MODULE).flash_attn_with_kvcache(
@@ -107,9 +110,9 @@ class CappedCall:
 
 
 def open_package(layer: LayerShape) -> None:
-    """Make the first tiling and the first masked call, and wait for both.
+    """Warm flash-attn-npu up: make its first tiling and its first masked call, and wait for both.
 
-    The first loads a program, which after profiling can block the device. The second puts a mask on every
+    The tiling loads a program, which after profiling can block the device. The call puts a mask on every
     visible card, and keeps it.
     """
     batch = HostBatch.of([Visibility(2, 2)])
@@ -122,5 +125,8 @@ def open_package(layer: LayerShape) -> None:
 
 @cache
 def tiling_takes(argument: str) -> bool:
-    """0.4.2 takes `softcap`. The build that vllm-ascend 0.35 is written for takes only `has_softcap`."""
+    """Whether the installed `get_scheduler_metadata` has this argument.
+
+    Release 0.4.2 takes `softcap`. The build that vllm-ascend 0.35 is written for takes only `has_softcap`.
+    """
     return argument in inspect.signature(import_module(FLASH_MODULE).get_scheduler_metadata).parameters

@@ -1,4 +1,4 @@
-"""What the kernel can do, and how it is reached."""
+"""The `ipex` kernel: what it supports, and its entry points."""
 
 from importlib import import_module, metadata
 from typing import ClassVar
@@ -29,7 +29,7 @@ class IpexKernel(Kernel):
     block_size_step = 1
 
     def unavailable(self, device: torch.device) -> str | None:
-        # Beside the wrong torch, importing it raises an unrelated error. So ask its metadata first.
+        # Beside the wrong torch, importing IPEX raises an unrelated error. So ask its metadata first.
         try:
             version = metadata.version(DISTRIBUTION)
         except metadata.PackageNotFoundError:

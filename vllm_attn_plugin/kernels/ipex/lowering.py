@@ -32,7 +32,7 @@ def lower(batch: HostBatch, device: torch.device, block_table: torch.Tensor | No
 
 @dataclass(frozen=True, eq=False)
 class PagedPieces(Lowering):
-    """The calls are made for each layer, since their block tables depend on its cache."""
+    """Runs pieces over a paged cache. Each run builds its calls, as their tables depend on the cache."""
 
     batch: HostBatch
     groups: list[Pieces]
@@ -44,7 +44,7 @@ class PagedPieces(Lowering):
         table = self.block_table[:, : -(-int(self.batch.key_lens.max()) // key.shape[2])].clamp(
             0, len(key) - 1
         )
-        # It ignores strides, so from any other layout the blocks in use are copied.
+        # IPEX ignores strides, so from any other layout the blocks in use are copied.
         if not (key.is_contiguous() and value.is_contiguous()):
             used, table = table.unique(return_inverse=True)
             key, value = key[used].contiguous(), value[used].contiguous()
@@ -95,7 +95,10 @@ def _attend(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Te
 
 
 def _attend_from_self(pieces: Pieces, table: torch.Tensor, operands: Operands) -> torch.Tensor:
-    """A window of one token, which IPEX takes for no window. Each row lists its keys, as blocks of one."""
+    """Attend where no row sees a key before its own, as under a window of one token.
+
+    IPEX would read that left edge of 0 as no window. So each row lists its keys, as blocks of one key.
+    """
     rows, position = pieces.single_rows(), pieces.positions
     ends = rows.key_lens
     keys = np.minimum(position[:, None] + np.arange((ends - position).max()), ends[:, None] - 1)

@@ -39,7 +39,7 @@ class TiledBatch(Lowering):
 
 
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: Keys, scoring: Scoring) -> torch.Tensor:
-    """Tensors are `[tiles, heads, rows or keys, head_size]`."""
+    """Attention over one stack, through SDPA. Tensors are `[tiles, heads, rows or keys, head_size]`."""
     shape, group = q.shape, q.shape[1] // k.shape[1]
     # A KV head's queries become rows of one head: its keys are read once, and no device needs GQA support.
     q = q.reshape(len(q), k.shape[1], -1, shape[-1])
@@ -53,7 +53,7 @@ def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: Keys, scoring
 def _explicit(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, stack: Stack, keys: Keys, scoring: Scoring
 ) -> torch.Tensor:
-    """The scores spelled out in float32, for what SDPA has no argument for."""
+    """Attention from explicit float32 scores, for soft cap, sinks and ALiBi, which SDPA lacks."""
     by_kv_head = (len(q), k.shape[1], -1)
     scores = q.float().reshape(*by_kv_head, q.shape[-1]) @ k.float().transpose(2, 3)
     scores = scores.view(*q.shape[:3], -1).mul_(scoring.scale * scoring.k_scale)

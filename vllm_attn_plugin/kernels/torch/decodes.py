@@ -14,7 +14,7 @@ from vllm_attn_plugin.visibility.batch import HostBatch, Ints
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import Intervals
 
-# The fewest multiply-adds in a row's scores. Smaller rows gain by sharing a call.
+# A row gets its own call from this many multiply-adds in its scores. Smaller rows gain by sharing a call.
 MIN_SIZE = 2**20
 
 
@@ -26,7 +26,7 @@ class Decode(NamedTuple):
         return f"Decode(row={self.row})"
 
     def attend(self, operands: Operands) -> None:
-        """Keys and values are pages. The queries of a KV head become its rows."""
+        """Write this row's result, from paged keys. The query heads of a KV head become rows of one head."""
         query, key, value, out, scoring = operands
         q = query[self.row].reshape(1, key.shape[2], -1, query.shape[2])
         q, scale = with_positive_scale(q, scoring.scale * scoring.k_scale)

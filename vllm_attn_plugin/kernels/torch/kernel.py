@@ -1,4 +1,4 @@
-"""What the kernel can do, and how it is reached."""
+"""The `torch` kernel: what it supports, and its entry points."""
 
 import torch
 

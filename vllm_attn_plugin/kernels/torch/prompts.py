@@ -42,7 +42,7 @@ class Prompt:
         return f"Prompt(rows={self._rows}, cached={self._cached}, spans={self._spans})"
 
     def attend(self, operands: Operands) -> None:
-        """Keys and values are pages. Inside, tensors are `[group, kv_heads, tokens, head_size]`."""
+        """Write the prompt's result, from paged keys. Works on `[group, kv_heads, tokens, head_size]`."""
         query, key, value, out, scoring = operands
         q, result = (
             each[self._rows].unflatten(1, (key.shape[2], -1)).transpose(0, 2) for each in (query, out)

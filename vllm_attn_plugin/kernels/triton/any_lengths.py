@@ -10,7 +10,7 @@ from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 
 def schedule_any_lengths(batch: DeviceBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
-    """Each grid is as large as any lengths could need. Short sequences take flat tiles, as ever."""
+    """Grids large enough for any query lengths. Short sequences get flat tiles, as in `schedule`."""
     tall, flat = tuning.tiles_for(layer)
     all_rows, flat_rows = batch.num_rows * layer.group, 2 * flat.rows
     rows = batch.query_starts.diff() * layer.group
@@ -27,9 +27,9 @@ def schedule_any_lengths(batch: DeviceBatch, most_keys: int, layer: LayerShape) 
 
 
 def _work(tile_counts: torch.Tensor, items: int, beyond: int) -> torch.Tensor:
-    """`[items, 2]`. A spare item names the tile `beyond`, which no sequence has, and so does nothing."""
+    """The list of work, `[items, 2]`. A spare item names the tile `beyond`, which has no rows to compute."""
     ends = tile_counts.cumsum(0, dtype=torch.int32)
     item = torch.arange(items, dtype=torch.int32, device=ends.device)
     sequence = torch.searchsorted(ends[:-1], item, right=True, out_int32=True)
-    tile = ends[sequence] - 1 - item  # the last has the most keys, so it goes first
+    tile = ends[sequence] - 1 - item  # a sequence's last tile has the most keys, so it goes first
     return torch.stack([sequence, tile.masked_fill(tile < 0, beyond)], dim=1)

@@ -39,7 +39,8 @@ def add_values(acc, weights, v, C: tl.constexpr):
     for part in tl.static_range(tl.constexpr(C.v.parts)):
         values = _widened(v[part], weights.dtype)
         if values.dtype == tl.float32:
-            # Each tile is summed apart, to round less. The compiler would fold an addition into the product.
+            # Each tile is summed apart, to round less. The compiler would fold a plain addition into the
+            # product, so this subtracts the negated product.
             sums += (acc[part] - tl.dot(-weights, values, input_precision="ieee"),)
         else:
             sums += (tl.dot(weights, values, acc[part]),)

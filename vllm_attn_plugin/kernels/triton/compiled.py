@@ -13,7 +13,10 @@ from vllm_attn_plugin.kernels.triton.tile import Tile
 
 
 class Program(NamedTuple):
-    """`launcher[grid](*arguments, constants)` skips Triton's search for it, which is half a launch's time."""
+    """A compiled program, launched as `launcher[grid](*arguments, constants)`.
+
+    That skips Triton's search for the program, which is half a launch's time.
+    """
 
     launcher: Any
     constants: Constants
@@ -29,7 +32,10 @@ class Program(NamedTuple):
 
 
 def device_scales(scoring: Scoring, cache: torch.Tensor) -> tuple:
-    """Whether the scales lie on the device, and where. One program serves both answers."""
+    """The arguments for fp8 scales: whether they lie on the device, then their two tensors.
+
+    Empty tensors stand in for scales on the host, so that one compiled program serves both cases.
+    """
     if cache.dtype not in FP8_DTYPES:
         return 0, None, None
     if scoring.device_scales is not None:

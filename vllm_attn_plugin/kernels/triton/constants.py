@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
 
 class _Fields(str):
-    """Named constants. They are text too, as Triton makes JSON of constants for the hooks that vLLM sets."""
+    """Named constants that are also a string, since Triton turns constants into JSON for vLLM's hooks."""
 
     @classmethod
     def of(cls, **fields: object) -> Self:
@@ -87,7 +87,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     # A decode fills only `group` rows of its tile.
     wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
     merged_rows = min(tile.rows, wanted_rows, max(merged // 2, 1))
-    steady = tile.steady and layer.dtype != torch.float16  # whose weights would overflow at 2**16
+    steady = tile.steady and layer.dtype != torch.float16  # float16 weights would overflow at 2**16
     return Constants.of(
         kv_heads=layer.num_kv_heads,
         group=layer.group,
@@ -106,7 +106,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
         keys=keys,
         band=math.gcd(layer.num_kv_heads, tile.band),
         steady=steady,
-        lags=tile.lags and steady and page % keys == 0,  # with a page for each key, registers are too few
+        lags=tile.lags and steady and page % keys == 0,  # a page per key needs too many registers
         masks_all=tile.masks_all,
         half_query=layer.kv_dtype.itemsize == 1 and layer.dtype == torch.bfloat16 and not tile.steady,
         idle_programs=tuning.IDLE_PROGRAMS,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-# A launch with these must call `await_earlier_launches` before it touches memory.
+# A program launched with these options must call `await_earlier_launches` before it touches memory.
 OPTIONS = {"launch_pdl": True}
 
 

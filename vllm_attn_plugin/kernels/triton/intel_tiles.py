@@ -26,7 +26,7 @@ def _tile(rows: int, keys: int, warps: int | None = None) -> Tile:
         warps,
         stages=2,
         programs_per_unit=_WARPS_PER_CORE // warps,
-        part_width=64,  # every warp holds all of a tile of keys. In parts, it need not do so at once
+        part_width=64,  # every warp holds a whole tile of keys, but then only a part at a time
         merged_per_thread=4,
         grf_mode="256",
     )
@@ -37,7 +37,7 @@ def _flat(keys: int) -> Tile:
 
 
 def _masked(tiles: Tiles) -> Tiles:
-    """The masked loop passes keys through local memory, which leaves the registers to others."""
+    """`tiles` with only the masked loop, which passes keys through local memory and so frees registers."""
     return Tiles(*(tile._replace(masks_all=True) for tile in tiles))
 
 
@@ -53,7 +53,7 @@ _FLOAT32 = _tile(16, 16, warps=16)._replace(stages=1, masks_all=True)
 
 
 def suits(properties: Any) -> bool:
-    """Arc A-series has DPAS of another width, and no 2D block loads."""
+    """Whether these tiles suit the card. Arc A-series has DPAS of another width, and no 2D block loads."""
     return properties.has_subgroup_matrix_multiply_accumulate and properties.has_subgroup_2d_block_io
 
 

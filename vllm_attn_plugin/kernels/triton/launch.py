@@ -21,7 +21,7 @@ from vllm_attn_plugin.visibility.device_batch import Batch, DeviceBatch
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.intervals import span_bounds
 
-# In place of a value that all sequences share: each has its own, in a tensor.
+# Passed instead of a shared value when each sequence has its own, in a tensor.
 PER_SEQUENCE = -1
 # Some callers' strides change with every batch. Forgetting a signature costs a search, not a compilation.
 MAX_SIGNATURES = 256
@@ -30,7 +30,7 @@ _programs: dict[tuple, dict[Tile, Program]] = {}
 
 
 class RuleArguments(NamedTuple):
-    """As `attend_tile` takes them. Where a batch has no use for a tensor, another of its dtype stands in."""
+    """The rule, as `attend_tile`'s arguments. A dummy of the same dtype stands in for an unused tensor."""
 
     keys: torch.Tensor  # key lengths, or for packed keys their starts
     table: torch.Tensor
@@ -62,14 +62,14 @@ class Queue(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Launches(Lowering):
-    """The programs read a `DeviceBatch` where it lies, so nothing waits for the device."""
+    """One step's launches. The programs read a `DeviceBatch` in place, so nothing waits for the device."""
 
     layer: LayerShape
     has_prefix: bool
     query_starts: torch.Tensor
     rule: RuleArguments
     grids: list[tuple[Grid, torch.Tensor]]  # each with its list of work
-    arrivals: torch.Tensor  # see `splits.py`. They are zero between the launches of `queue`
+    arrivals: torch.Tensor  # counters (see `splits.py`), which are zero between launches on `queue`
     queue: Queue
 
     @classmethod
@@ -171,7 +171,7 @@ class Launches(Lowering):
 
 
 def _table_and_row(block_table: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """The programs take a stride between a table's rows, but none within one."""
+    """The table and its row stride. The programs need each row contiguous, so the table may be copied."""
     table = block_table if block_table.stride(1) == 1 else block_table.contiguous()
     return table, table.stride(0)
 
@@ -209,7 +209,7 @@ def _one_if_equal(values: np.ndarray) -> Any:
 
 
 def _on_device(arrays: dict[str, Any], counters: int, device: torch.device) -> dict[str, torch.Tensor]:
-    """Those still on the host move in one transfer, which takes the zeroed `arrivals` along."""
+    """`arrays` on the device, plus `counters` zeroed `arrivals`. Host arrays move in one transfer."""
     on_host = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
     if not on_host:
         return (

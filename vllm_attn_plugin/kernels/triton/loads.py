@@ -25,7 +25,7 @@ def pages_of(table, first_key, key_end, C: tl.constexpr):
 def load_tile(cache, pages, first_key, key_end, wanted, H: tl.constexpr, C: tl.constexpr):
     """Keys that are not `wanted` come as zeros. None wants all, and no wanted key is beyond `key_end`."""
     address, page_stride, stride = cache
-    if C.page != 0:  # a constant spares registers
+    if C.page != 0:  # a compile-time stride saves registers
         stride = H.stride
     slots = tl.arange(0, C.keys)
     if C.page == 0:

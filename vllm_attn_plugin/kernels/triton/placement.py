@@ -26,7 +26,7 @@ def locate(batch, AFRESH: tl.constexpr, C: tl.constexpr):
     sequence = tl.load(work + 2 * item, listed, item // tiles_each, volatile=AFRESH)
     tile = tl.load(work + 2 * item + 1, listed, tiles_each - 1 - item % tiles_each, volatile=AFRESH)
 
-    # A short decode's time is its trips to memory, so all that is known of the sequence comes in one.
+    # Memory latency dominates a short decode, so everything about the sequence is loaded in one trip.
     start = tl.load(query_starts + sequence)
     query_len = tl.load(query_starts + sequence + 1) - start
     key_start = tl.load(keys + sequence) if C.page == 0 else 0
@@ -69,8 +69,9 @@ def share_of_keys(place, rule, C: tl.constexpr):
     first_whole = tl.maximum(tl.cdiv(all_lo, C.keys) - gap, begin)
     whole = tl.minimum(all_hi // C.keys - gap, end) - first_whole
     if C.steady:
-        # The reference comes from the masked tiles, so the first whole one joins them if there are none.
-        # It also holds the key that many models weigh most, which a long run should not be redone for.
+        # The reference score comes from the masked tiles, so if there are none, the first whole tile becomes
+        # one. It does before a long run too: it holds the key that many models weigh most, and an overflow on
+        # that key would redo the whole run.
         joins = ((whole >= end - begin) | (whole > SHORT_RUN_TILES)).to(tl.int32)
         first_whole, whole = first_whole + joins, whole - joins
     whole = tl.where((whole < MIN_WHOLE_TILES) | C.masks_all, 0, whole)

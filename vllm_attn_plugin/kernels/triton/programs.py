@@ -13,7 +13,7 @@ from vllm_attn_plugin.kernels.triton.rows import live_rows, load_query, store_re
 from vllm_attn_plugin.kernels.triton.splits import contribute
 from vllm_attn_plugin.kernels.triton.tile_loops import lagging_tiles, masked_tiles, overflowed, whole_tiles
 
-# What changes from batch to batch or from layer to layer, and so must not cause a recompilation.
+# Arguments that change from batch to batch or from layer to layer, and so must not cause a recompilation.
 _PLACEMENT = ["out_rows", "query_starts", "work", "uniform_query_len", "arrivals"]
 _RULE = ["keys", "table", "table_row", "causal", "causals", "window", "windows", "prefix", "prefixes"]
 _SCORING = ["sinks", "alibi_slopes", "scales_on_device", "device_k_scale", "device_v_scale"]
@@ -67,7 +67,7 @@ def attend_tile(
             state = whole_tiles(state, q, source, scoring, begin, end, C)
         elif whole > 0:
             state = lagging_tiles(state, q, source, scoring, begin, end, C)
-        # Remembering these through the loops would push the loops' own numbers out of registers.
+        # Computed again, since keeping these through the loops would push the loops' values out of registers.
         place, sequence, key_start, rule = locate(batch, True, C)
         extent, order, tiles, share = share_of_keys(place, rule, C)
         if C.steady:  # noqa: SIM102 (decided when compiling)
@@ -81,7 +81,7 @@ def attend_tile(
     acc, top, total = state
     total = tl.where(total > 0, total, 1.0)
     result, target = scaled(acc, 1 / total, C), (out, out_token, out_head, out_dim)
-    if is_fp8:  # apart, as a steady total may take most of float32's range
+    if is_fp8:  # a separate product, as a steady total may use most of float32's range
         result = scaled(result, tl.full([C.rows], v_scale, tl.float32), C)
     if tiles <= share:
         for part in tl.static_range(tl.constexpr(C.v.parts)):

@@ -24,7 +24,10 @@ class Grid(NamedTuple):
 
 
 def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
-    """`batch` may be an estimate, as its keys only order the work. No row sees over `most_keys`."""
+    """The grids that compute `batch`, in which no row sees more than `most_keys` keys.
+
+    `batch` may be an estimate, as its key lengths only order the work.
+    """
     tall, flat = tuning.tiles_for(layer)
     longest, num_rows = largest(batch.query_lens), batch.num_rows
     tall_programs = num_rows * layer.num_heads / tall.rows
@@ -39,7 +42,8 @@ def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
             tile, items, splits_for(tile, items, most_keys, layer), work, longest if work is None else 0
         )
 
-    # So few sequences hold all rows only if each is the longest. Empty ones may follow, as padding.
+    # The first `num_rows // longest` sequences hold all rows only if they are equally long, which makes the
+    # batch uniform. Empty sequences may follow, as padding.
     if batch.query_starts[num_rows // longest] == num_rows:
         tile = flat if longest * layer.group <= 2 * flat.rows else tall
         return [grid(tile, len(batch) * -(-longest * layer.group // tile.rows))]
@@ -55,7 +59,7 @@ def schedule(batch: HostBatch, most_keys: int, layer: LayerShape) -> list[Grid]:
 
 
 def splits_for(tile: Tile, items: int, most_keys: int, layer: LayerShape) -> int:
-    """As many as `placement.share_of_keys` could use, or as fill the device."""
+    """The number of key splits: enough to fill the device, but no more than `share_of_keys` could use."""
     units = items * layer.num_kv_heads
     shortest = min(tile.split_keys[0] * -(-units // tuning.IDLE_PROGRAMS), tile.split_keys[1])
     if most_keys <= 2 * shortest:

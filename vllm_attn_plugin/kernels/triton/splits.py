@@ -40,7 +40,7 @@ def _merged(partials, log_totals, slots, is_live, used, C: tl.constexpr):
     acc = tl.full([C.merged_rows, C.v.padded], 0, tl.float32)
     top, total = tl.full([C.merged_rows], NO_SCORE, tl.float32), tl.full([C.merged_rows], 0, tl.float32)
     for first in tl.range(0, used, C.merged_splits, num_stages=1):
-        # Several splits make one trip to memory. Others wrote them, so no local cache may answer.
+        # Several splits load in one trip to memory. Other programs wrote them, so bypass the local cache.
         values, logs, new_top = (), (), top
         for step in tl.static_range(tl.constexpr(C.merged_splits)):
             present, offset = is_live & (first + step < used), (first + step) * C.rows

@@ -16,9 +16,9 @@ class Tile(NamedTuple):
     band: int = 64  # the most KV heads that neighbouring programs work on
     masks_all: bool = False  # one loop for every tile of keys, which starts sooner than two
     descriptors: bool = False  # fetch keys through a tensor descriptor for each page, where strides allow
-    # A tile's keys are split until there are this many programs for each compute unit...
+    # A tile's keys are split until there are this many programs for each compute unit.
     programs_per_unit: int = 2
-    # ...but into no shorter parts than this: the first in an idle device, rising to the second as it fills.
+    # The fewest keys in a split: the first number on an idle device, rising to the second as it fills.
     split_keys: tuple[int, int] = (512, 512)
     part_width: int = MAX_HEAD_SIZE  # the most of a head that one product takes
     merged_per_thread: int = 64  # how many partial results a thread holds at once while it merges splits

@@ -10,8 +10,8 @@ import triton.language as tl
 from vllm_attn_plugin.kernels.triton.arithmetic import add_values, raise_top, scores_of
 from vllm_attn_plugin.kernels.triton.loads import load_tile, pages_of
 
-# A steady reference starts this many bits above the best score so far, which is the least that the
-# best of all can be. That puts float32's lower exponents to use, and leaves 38 bits for small weights.
+# A steady reference score starts this many bits above the best score so far, since the final best can only be
+# higher. That puts float32's lower exponents to use, and leaves 38 bits for small weights.
 HEADROOM_BITS = tl.constexpr(88)
 # Steady sums beyond this have overflowed, or leave too little room to be divided.
 STEADY_LIMIT = tl.constexpr(2.0**120)

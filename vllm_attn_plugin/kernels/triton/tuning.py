@@ -37,7 +37,7 @@ TILES: dict[str, dict[int, Tiles]] = {
     # The interpreter pays for each operation, whatever its size.
     "interpreter": {2048: Tiles(Tile(256, 128, 1, 1, steady=True, band=1), _flat(16, 128, 1, 1))},
 }
-# float16 cannot be steady, and finding maxima suits wider tiles.
+# float16 cannot use a steady reference score, and finding each tile's maximum suits wider tiles.
 HOPPER_FLOAT16_TALL = {256: Tile(128, 64, 8, 2, registers=128, band=4)}
 # Each program widens an fp8 cache for itself, so taller tiles do less of that.
 HOPPER_FP8_TALL = {
@@ -48,7 +48,7 @@ HOPPER_FP8_TALL = {
 }
 
 MAX_SPLITS = 64
-# Each time this many more programs have work, the shortest split grows by its first size.
+# The shortest split grows by `Tile.split_keys[0]` each time this many more programs have work.
 IDLE_PROGRAMS = 16
 # Prompts with no more keys than this take flat tiles, if tall ones would leave most of the device idle.
 SHORT_PROMPT_KEYS = 512
@@ -80,7 +80,7 @@ def tiles_for(layer: LayerShape) -> Tiles:
     family = card_of(layer.device).family
     if family == "intel":
         return intel_tiles.tiles_for(layer)
-    if family == "hopper" and layer.dtype == torch.float32:  # which its tensor cores do not take
+    if family == "hopper" and layer.dtype == torch.float32:  # Hopper's tensor cores take no float32
         family = "unmeasured"
     row_bytes = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
     size = next(most for most in TILES[family] if row_bytes <= most)

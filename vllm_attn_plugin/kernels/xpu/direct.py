@@ -42,25 +42,25 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DirectCalls(Lowering):
-    """A plain, paged batch."""
+    """The launches for a paged batch that `is_plain`."""
 
-    # One for all sequences, or else one for the causal sequences and one for the others.
+    # One launch for all sequences, or else one for the causal sequences and one for the others.
     launches: tuple[Launch, ...]
     flags: torch.Tensor | None  # which sequences are causal, if the launches need to know
     query_starts: torch.Tensor
     key_lens: torch.Tensor
     block_table: torch.Tensor
     most_keys: int  # of this step. Intel's decode kernel splits the keys by it
-    is_uniform: bool  # no other batch is ever captured
+    is_uniform: bool  # all query lengths are equal; only such a batch is ever captured
 
     @classmethod
     def of(
         cls, batch: DeviceBatch, layer: LayerShape, block_table: torch.Tensor, one_launch: bool
     ) -> "DirectCalls":
-        """With `one_launch`, flags on the device go to Intel's `dynamic_causal`."""
+        """Plan `batch`'s launches. With `one_launch`, flags on the device go to Intel's `dynamic_causal`."""
         count = np.count_nonzero(batch.query_lens)  # padding follows the real sequences
         query_lens = batch.query_lens[:count]
-        most_keys = max(int(batch.key_bounds.max()), batch.most_keys)  # a drafter's can outrun the bounds
+        most_keys = max(int(batch.key_bounds.max()), batch.most_keys)  # a drafter may pass `key_bounds`
 
         def launch(band: Band) -> Launch:
             single_rows = needs_single_rows(layer, band)
@@ -134,7 +134,10 @@ class DirectCalls(Lowering):
         return out
 
     def _both_ways(self, is_causal: torch.Tensor, operands: Operands) -> torch.Tensor:
-        """Each launch gives the other's sequences one key, which costs little, and their rows are dropped."""
+        """Run a causal and a bidirectional launch, and keep each row from the one that its flag names.
+
+        Each launch gives the other's sequences only one key, so the rows that are dropped cost little.
+        """
         (causal, both_ways), out = self.launches, operands.out
         behind = self._attend(causal, torch.where(is_causal, self.key_lens, 1), operands)
         apart = operands._replace(out=out.new_empty(out.shape))

@@ -1,6 +1,6 @@
 """Whether Intel compiled the kernel that a layer needs, for every generation of card in the wheel.
 
-For any other, its wrapper runs a Python loop, which is slow and gets some windows wrong.
+For a missing kernel, Intel's wrapper runs a Python loop, which is slow and gets some windows wrong.
 """
 
 from bisect import bisect_left
@@ -28,7 +28,7 @@ def has_prefill(layer: LayerShape, mask: Mask) -> bool:
 
 
 def has_decode(layer: LayerShape, windowed: bool) -> bool:
-    """Decode kernels take paged sequences of one row."""
+    """Whether Intel compiled a decode kernel for `layer`. Decode kernels take paged sequences of one row."""
     if layer.block_size is None:
         return False
     group, tile = 8 if layer.group <= 8 else 16, key_tile(layer.block_size)

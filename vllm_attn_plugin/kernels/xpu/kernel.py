@@ -1,4 +1,4 @@
-"""What the kernel can do, and how it is reached."""
+"""The `xpu` kernel: what it supports, and its entry points."""
 
 from typing import ClassVar
 

@@ -25,7 +25,7 @@ SCRATCH_BLOCK_SIZE = 64
 
 
 def missing_kernel(layer: LayerShape, features: Features) -> str | None:
-    """The kernel that `lower` might need for such a batch, and that Intel did not compile."""
+    """Names a kernel that `lower` might need for `features` and that Intel did not compile, if any."""
     needed = {
         Mask.WINDOW: Feature.WINDOW in features,
         Mask.CAUSAL: Feature.CAUSAL in features,
@@ -98,7 +98,7 @@ def _paged(batch: HostBatch, groups: list[Pieces], layer: LayerShape, block_tabl
 
 
 def _fits_packed(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> bool:
-    """A packed call gives each sequence one piece, over all of its keys."""
+    """Whether a packed call can run `pieces`: each sequence must be one piece, over all of its keys."""
     whole = (pieces.key_lens == batch.key_lens[pieces.sequence]).all() and np.diff(pieces.sequence).all()
     return bool(whole) and has_prefill(layer, mask_of(pieces.band))
 
@@ -118,7 +118,10 @@ def _packed_call(batch: HostBatch, pieces: Pieces, layer: LayerShape) -> PieceCa
 
 @dataclass(frozen=True, eq=False)
 class UnderEitherFlag(Lowering):
-    """Pieces depend on the flags, which only the device knows. So this runs both ways, and lets it choose."""
+    """Runs the batch as causal and as bidirectional, and picks each row by its sequence's flag.
+
+    Pieces depend on the flags, which only the device knows.
+    """
 
     causal: Lowering
     both_ways: Lowering

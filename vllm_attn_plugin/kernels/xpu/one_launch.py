@@ -1,6 +1,6 @@
 """Causal and bidirectional sequences in one launch, for a release that has `dynamic_causal`.
 
-No release that we could test has it. So it must first agree, on the card, with the two launches it saves.
+No release that we could test has it. So it is used only if it agrees, on the card, with two launches.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _WINDOW, _TOLERANCE = 7, 0.05
 
 
 def can_launch_once(layer: LayerShape, windowed: bool) -> bool:
-    # The check waits for the device, which a capture forbids. An engine's self-check has run it by then.
+    # `_passes` waits for the device, which a capture forbids. An engine's self-check has cached it by then.
     if not operators.takes("dynamic_causal"):
         return False
     try:
@@ -38,7 +38,7 @@ def can_launch_once(layer: LayerShape, windowed: bool) -> bool:
 
 
 class _Capturing(Exception):
-    """Unlike a result, this is not cached."""
+    """Raised during a capture, since `cache` would remember a returned value but not an exception."""
 
 
 @cache

@@ -42,7 +42,10 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
 
 @cache
 def _without_python_loop(wrapper: Any) -> Callable[..., Any]:
-    """A copy of Intel's wrapper that raises instead. A build may hide which kernels it has."""
+    """A copy of Intel's wrapper that raises where the original would fall back to its Python loop.
+
+    A build may hide which kernels it has, so a missing one cannot always be foreseen.
+    """
     if _PYTHON_LOOP not in (names := getattr(wrapper, "__globals__", {})):
         return wrapper
     copy = FunctionType(
@@ -99,7 +102,7 @@ class VarlenCall(NamedTuple):
 
 
 class GatheringCall(NamedTuple):
-    """A call whose block table lives only as long as it runs."""
+    """A call that gathers its rows of the block table in each run, as they are too large to keep."""
 
     options: dict[str, Any]
     block_table: torch.Tensor  # the batch's
@@ -134,7 +137,10 @@ def attend(operands: Operands, **options: Any) -> torch.Tensor:
 
 
 def can_write(key: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor) -> bool:
-    """The native write knows two layouts: each token's heads end to end, or each key beside its value."""
+    """Whether Intel's cache write supports these caches.
+
+    It knows two layouts: each token's heads end to end, or each key beside its value.
+    """
     head_size = key.shape[-1]
     if key_cache.dtype not in (key.dtype, *FP8_FORMATS) or key_cache.stride() != value_cache.stride():
         return False

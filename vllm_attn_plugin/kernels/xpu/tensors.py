@@ -20,7 +20,7 @@ MAX_COPIED_BYTES = 2**26
 
 
 def is_loadable(tensor: torch.Tensor) -> bool:
-    """Whether 2D block loads can read it."""
+    """Whether 2D block loads can read `tensor`."""
     *steps, last = tensor.stride()
     aligned = math.gcd(*steps) * tensor.element_size() % 16 == 0 and tensor.data_ptr() % 16 == 0
     return aligned and last == 1 and min(steps) >= tensor.shape[-1]
@@ -31,7 +31,10 @@ def loadable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unsupported_cache(key: torch.Tensor, value: torch.Tensor) -> str | None:
-    """The kernels address both caches as rows one token apart, gaps between their blocks included."""
+    """Why Intel's kernels cannot read these paged caches, or None.
+
+    The kernels address both caches as rows one token apart, gaps between their blocks included.
+    """
     if not (is_loadable(key) and is_loadable(value)):
         return (
             "it needs each key and value contiguous, and at a multiple of 16 bytes, "
@@ -54,7 +57,10 @@ def unsupported_cache(key: torch.Tensor, value: torch.Tensor) -> str | None:
 
 
 def unsupported_padding(cache: torch.Tensor) -> str | None:
-    """The kernels count the distance between blocks in tiles of keys, and silently drop the remainder."""
+    """Why the distance between the cache's blocks does not suit Intel's kernels, or None.
+
+    The kernels count that distance in tiles of keys, and silently drop the remainder.
+    """
     rows, tile = cache.stride(0) // cache.stride(1), key_tile(cache.shape[1])
     if rows % tile:
         return f"the cache's blocks are {rows} rows apart, and Intel's kernels need a multiple of {tile}"
@@ -74,7 +80,10 @@ def _release(version: str | None) -> tuple[int, ...]:
 
 
 def widened(value: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    """Values as the last columns of rows as wide as the keys. The others reach only their own outputs."""
+    """`value` as the last columns of rows as wide as the keys.
+
+    The other columns may hold anything: they affect only output columns that the caller drops.
+    """
     extra = key.shape[-1] - value.shape[-1]
     if _has_room(value, key.shape[-1]):
         return value.as_strided(key.shape, value.stride(), value.storage_offset() - extra)
@@ -84,12 +93,15 @@ def widened(value: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
 
 
 def _has_room(value: torch.Tensor, size: int) -> bool:
-    """vLLM keeps each value after its key, so there a wider view needs no copy."""
+    """Whether `value` can be viewed `size` wide with no copy, as when vLLM stores it after its key."""
     return int(value.storage_offset()) >= size - value.shape[-1] and min(value.stride()[:-1]) >= size
 
 
 def unsupported_sinks(sinks: torch.Tensor, dtype: torch.dtype) -> str | None:
-    """The kernels take sinks in the query's dtype, and a sink's weight is exponential in it."""
+    """Why `sinks` would not survive rounding to the query's `dtype`, or None.
+
+    The kernels take sinks in that dtype, and a sink's weight is exponential in its value.
+    """
     if sinks.dtype == dtype:
         return None
     if sinks.is_cpu:
@@ -101,19 +113,19 @@ def unsupported_sinks(sinks: torch.Tensor, dtype: torch.dtype) -> str | None:
 
 
 class _CannotRead(Exception):
-    """Unlike a result, this is not cached."""
+    """Raised during a capture, since `lru_cache` would remember a returned value but not an exception."""
 
 
 @lru_cache(maxsize=512)
 def _spoilt_sink_on_device(sinks: torch.Tensor, dtype: torch.dtype, version: int | None) -> str | None:
-    """Reading waits for the device, so a layer's tensor is read once, and again only if it was written to."""
+    """`_spoilt_sink`, cached by tensor and `version`, since reading a tensor waits for the device."""
     if is_capturing(sinks.device):
         raise _CannotRead
     return _spoilt_sink(sinks.cpu(), dtype)
 
 
 def _spoilt_sink(sinks: torch.Tensor, dtype: torch.dtype) -> str | None:
-    # This moves an output by about its own rounding, and admits every sink under 8 in size.
+    # An error of this size moves an output by about its own rounding. Every sink under 8 in size passes.
     allowed = 2 * torch.finfo(dtype).eps
     for sink, rounded in zip(sinks.tolist(), sinks.to(dtype).tolist(), strict=True):
         if abs(sink - rounded) > allowed:

@@ -1,4 +1,4 @@
-"""Which attention kernels a build of vllm-xpu-kernels has. Each release compiles another selection."""
+"""Which attention kernels a build of vllm-xpu-kernels has. Each release compiles a different set."""
 
 import re
 import struct
@@ -59,7 +59,10 @@ class Wheel(NamedTuple):
 
 @cache
 def installed() -> Wheel:
-    """Read from the package's files, so it needs no card. Without the package, it is the tested release."""
+    """The installed wheel's version and kernels, read from its files with no need for a card.
+
+    Without the package, the tested release is assumed.
+    """
     try:
         folder = Path(import_module("vllm_xpu_kernels.flash_attn_interface").__file__ or "").parent
     except Exception:  # the kernel's `unavailable` gives the cause
@@ -91,7 +94,7 @@ def read_library(path: Path) -> Library:
 
 
 def _instances(path: Path) -> Iterator[str]:
-    """Newer releases do not export them, so the loader cannot be asked."""
+    """The kernel names in a library's file. Newer releases export none, so the loader cannot be asked."""
     for names in _string_tables(path):
         for found in _INSTANCE.finditer(names):
             start = names.rfind(b"\0", 0, found.start()) + 1
@@ -99,7 +102,7 @@ def _instances(path: Path) -> Iterator[str]:
 
 
 def _string_tables(path: Path) -> Iterator[bytes]:
-    """Those of a 64-bit ELF file. They are a twentieth of it."""
+    """The string tables of a 64-bit ELF file, which are only a twentieth of an Intel library."""
     with path.open("rb") as file:
         if not (header := file.read(64)).startswith(b"\x7fELF\x02"):
             return
