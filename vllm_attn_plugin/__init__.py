@@ -1,4 +1,4 @@
-"""The attention that the model asks for, or a clear error before serving."""
+"""A vLLM plugin that gives a model the attention that it asks for, or a clear error before serving."""
 
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any

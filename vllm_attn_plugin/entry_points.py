@@ -1,4 +1,7 @@
-"""What vLLM and vllm-omni call in every process. Importing this module imports neither, nor torch."""
+"""The entry points that vLLM and vllm-omni call in every process.
+
+Importing this module imports neither of them, nor torch.
+"""
 
 from functools import cache
 
@@ -15,7 +18,10 @@ PATCH_PACKAGES = (HOOKS, FIXES, ASCEND_PATCHES, XPU_PATCHES, CPU_PATCHES, DIFFUS
 
 
 def register() -> None:
-    """`vllm.general_plugins`. Errors raised here stop start-up, so bad settings are raised here."""
+    """Install the plugin's patches: the `vllm.general_plugins` entry point.
+
+    An error raised here stops start-up, so this is where bad settings are reported.
+    """
     from vllm_attn_plugin.engine import compat
     from vllm_attn_plugin.engine.patches.hooks import variables
 
@@ -23,7 +29,7 @@ def register() -> None:
     install(variables.PATCH)
     if settings.backend() == settings.OFF:
         return
-    compat.require(compat.ENGINE_API)  # which the imports below rely on
+    compat.require(compat.ENGINE_API)  # the imports below rely on this API
 
     from vllm_attn_plugin.engine.policy import set_host_policy
     from vllm_attn_plugin.platforms.detection import platform_name
@@ -38,7 +44,10 @@ def register() -> None:
 
 
 def detect_platform() -> str | None:
-    """`vllm.platform_plugins`. vLLM swallows errors raised here, so bad settings are left to `register`."""
+    """The platform class that vLLM should use, or None: the `vllm.platform_plugins` entry point.
+
+    vLLM swallows errors raised here, so bad settings are left to `register`.
+    """
     from vllm_attn_plugin.platforms.detection import platform_to_activate
 
     try:
@@ -49,7 +58,7 @@ def detect_platform() -> str | None:
 
 
 def register_diffusion() -> None:
-    """`vllm_omni.general_plugins`, which raises errors as vLLM does."""
+    """Install the vllm-omni patches: the `vllm_omni.general_plugins` entry point. Errors stop start-up."""
     settings.validate()
     if settings.backend() != settings.OFF:
         _announce_skips()
@@ -58,7 +67,7 @@ def register_diffusion() -> None:
 
 @cache
 def skippable() -> dict[str, str]:
-    """Each name that `VLLM_ATTN_PLUGIN_SKIP` takes, on any platform, and what is wrong without it."""
+    """Each name that `VLLM_ATTN_PLUGIN_SKIP` accepts on any platform, and what goes wrong if skipped."""
     from vllm_attn_plugin.engine.refusals import REFUSALS
     from vllm_attn_plugin.models.comparison import MENDS
     from vllm_attn_plugin.platforms.policies import POLICIES
@@ -72,7 +81,7 @@ def skippable() -> dict[str, str]:
 
 
 def validate_skips() -> None:
-    """Raise `ValueError` for a name that cannot be skipped. Knowing the names takes importing vLLM."""
+    """Raise `ValueError` for a name that cannot be skipped. This imports vLLM if any name is given."""
     if unknown := [name for name in settings.skipped() if name not in skippable()]:
         raise ValueError(
             f"{settings.SKIP_VARIABLE} names {', '.join(unknown)}, which cannot be skipped. "

@@ -10,7 +10,7 @@ STRICT_VARIABLE = "VLLM_ATTN_PLUGIN_STRICT"
 SELF_CHECK_VARIABLE = "VLLM_ATTN_PLUGIN_SELF_CHECK"
 SKIP_VARIABLE = "VLLM_ATTN_PLUGIN_SKIP"
 VARIABLES = (BACKEND_VARIABLE, STRICT_VARIABLE, SELF_CHECK_VARIABLE, SKIP_VARIABLE)
-# Guides still teach it.
+# vLLM no longer reads this variable, but guides still teach it.
 RETIRED_VARIABLE = "VLLM_ATTENTION_BACKEND"
 RETIRED_VARIABLE_ADVICE = (
     f"vLLM no longer reads {RETIRED_VARIABLE}. Use --attention-backend or {BACKEND_VARIABLE} instead."
@@ -36,7 +36,7 @@ def parse_choice(text: str, source: str, choices: tuple[str, ...]) -> str:
 
 
 def backend() -> str:
-    """`auto`, `off` or a kernel's name."""
+    """The value of `VLLM_ATTN_PLUGIN_BACKEND`: `auto`, `off` or a kernel's name."""
     return parse_choice(os.environ.get(BACKEND_VARIABLE, ""), BACKEND_VARIABLE, (AUTO, OFF, *KERNEL_NAMES))
 
 
@@ -46,7 +46,7 @@ def strict() -> bool:
 
 
 def self_check() -> bool:
-    """Whether workers check their kernels before serving."""
+    """Whether workers self-check their kernels, and probe their layers, before serving."""
     return _switch(SELF_CHECK_VARIABLE, default=True)
 
 
@@ -60,12 +60,12 @@ def skips(name: str) -> bool:
 
 
 def also_skip(name: str) -> None:
-    """In this process, and those that it starts."""
+    """Add `name` to `VLLM_ATTN_PLUGIN_SKIP`, for this process and those that it starts."""
     os.environ[SKIP_VARIABLE] = ",".join([*skipped(), name])
 
 
 def validate() -> None:
-    """Raise `ValueError` if any variable holds a value that we don't know."""
+    """Raise `ValueError` if a variable has a bad value. `entry_points.validate_skips` checks the skips."""
     backend()
     strict()
     self_check()

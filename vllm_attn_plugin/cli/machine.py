@@ -21,12 +21,12 @@ from vllm_attn_plugin.kernels.route import get_kernel
 
 
 def chosen_device(name: str | None) -> torch.device:
-    """The named device, or else the accelerator, or else the CPU. With its index, as tensors name it."""
+    """The named device, or else the accelerator, or else the CPU, as a tensor's `.device` gives it."""
     try:
         wanted = name.strip().lower() if name else torch.accelerator.current_accelerator(check_available=True)
-        probe = torch.ones(1, device=wanted or "cpu")
-        probe.item()
-        return probe.device
+        tensor = torch.ones(1, device=wanted or "cpu")
+        tensor.item()
+        return tensor.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UsageError(f"The device {name or wanted!r} cannot be used: {one_line(error)}") from error
 
@@ -44,7 +44,7 @@ def usable_kernel(name: str, device: torch.device) -> Kernel:
 
 
 def load_vllm() -> ModuleType:
-    """vLLM, quiet, and with its engine in this process."""
+    """Import vLLM with little logging, and make it run its engine in this process."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return _import_vllm()
 
@@ -66,7 +66,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
     path = Path(model := model.strip()).expanduser()
     if path.exists():
         model = str(path.parent if path.name == "config.json" else path)
-    elif model.startswith(("/", ".", "~")):  # which vLLM would go on to look for on the hub
+    elif model.startswith(("/", ".", "~")):  # vLLM would go on to look for this path on the hub
         raise UsageError(f"There is no folder {model!r}.")
     vllm = _import_vllm()
     from vllm.config import AttentionConfig
@@ -90,7 +90,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
         AttentionConfig.validate_backend_before(arguments.attention_backend)
     except UsageError:
         raise
-    except Exception as error:  # a bad --config file alone can raise three kinds
+    except Exception as error:  # a bad --config file alone can raise three kinds of error
         raise UsageError(f"vLLM cannot use {' '.join(flags)!r}: {one_line(error, 1000)}") from error
     try:
         with _unlogged():
@@ -111,7 +111,7 @@ def engine_arguments(model: str, flags: list[str]) -> Any:
 
 
 def start_up_error(error: Exception) -> str:
-    """vLLM validates through pydantic, which buries option and cause in a dump of the configuration."""
+    """An error's message. From pydantic's dump of the configuration, it keeps only the option and cause."""
     if not hasattr(error, "errors"):
         return f"{type(error).__name__}: {error}"
     lines, options = [], {field.name for field in fields(_import_vllm().EngineArgs)}
@@ -125,7 +125,7 @@ def start_up_error(error: Exception) -> str:
 
 @contextmanager
 def _unlogged() -> Iterator[None]:
-    """vLLM logs a failure, some with a traceback for each attempt, before it raises it."""
+    """Silence logging, since vLLM logs a failure before raising it, at times with a traceback per try."""
     logging.disable(logging.ERROR)
     try:
         yield

@@ -13,7 +13,7 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.output import Report, UsageError, one_line
 from vllm_attn_plugin.cli.packages import installed_versions
 
-# By `Report.ok`.
+# The exit code for each value of `Report.ok`.
 EXIT_CODES = {True: 0, False: 1, None: 3}
 USAGE_EXIT_CODE, INTERRUPTED_EXIT_CODE = 2, 130
 
@@ -39,14 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python must not flush to it again
-        if not isinstance(error, BrokenPipeError):  # whose reader has seen enough
+        if not isinstance(error, BrokenPipeError):  # a closed pipe only means that its reader has seen enough
             print(f"vllm-attn: The result cannot be written to standard output: {error}", file=sys.stderr)
             return USAGE_EXIT_CODE
     return EXIT_CODES[report.ok]
 
 
 def _run(arguments: Namespace) -> Report:
-    if arguments.command != "doctor":  # which reports these two faults in its own way
+    if arguments.command != "doctor":  # doctor reports these two faults in its own way
         try:
             settings.validate()
         except ValueError as error:
@@ -61,7 +61,7 @@ def _run(arguments: Namespace) -> Report:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """vLLM, its workers and vendors' libraries all log to standard output, which is for our result."""
+    """Keep standard output for our result: vLLM, its workers and vendors' libraries all log to it."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -98,7 +98,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     verify = command(
         "verify",
         "verify.command",
-        "hold this device's kernels to the reference, or a model to transformers",
+        "compare this device's kernels with the reference, or a model with transformers",
         epilog=f"{engine_flags}; they need --model.",
     )
     verify.add_argument(
@@ -147,7 +147,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def _took_a_flags_value(arguments: Namespace, argv: Sequence[str]) -> bool:
-    """In `explain --dtype half MODEL`, argparse takes `half` for the model."""
+    """Whether argparse took a flag's value for the model, as `half` in `explain --dtype half MODEL`."""
     return any(
         before in arguments.engine_flags and word == arguments.model and not after.startswith("-")
         for before, word, after in zip(argv, argv[1:], argv[2:], strict=False)

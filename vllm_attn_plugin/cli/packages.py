@@ -17,7 +17,7 @@ PACKAGES = (
     "intel-extension-for-pytorch",
     "vllm-omni",
 )
-# Each is built for the other's release of the same number, though its metadata does not say so.
+# Each key is built for the same-numbered release of its value, though its metadata does not say so.
 IN_STEP_WITH = {
     "vllm-ascend": "vllm",
     "vllm-omni": "vllm",
@@ -34,7 +34,10 @@ def installed_versions() -> dict[str, str]:
 
 
 def misfits(versions: dict[str, str]) -> Iterator[str]:
-    """Only hints: builds from source carry meaningless versions, so the engine's API has the last word."""
+    """A warning for each pair of packages whose versions do not fit together.
+
+    They are only hints: builds from source carry meaningless versions, so the engine's API has the last word.
+    """
     for package, base in IN_STEP_WITH.items():
         if (
             package in versions
@@ -45,7 +48,7 @@ def misfits(versions: dict[str, str]) -> Iterator[str]:
                 f"{package} {versions[package]} is made for {base} {_release(versions[package])}, "
                 f"but {base} is {versions[base]}."
             )
-    # vllm-ascend has its own torch, and builds vLLM without vLLM's.
+    # vllm-ascend pins its own torch, and installs vLLM without the torch that vLLM pins.
     if {"vllm", "torch"} <= versions.keys() and "vllm-ascend" not in versions:
         for requirement in metadata.requires("vllm") or ():
             pin = re.match(r"torch==([\w.]+)", requirement)

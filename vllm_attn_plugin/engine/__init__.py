@@ -1,1 +1,1 @@
-"""vLLM: entry points, the backend, start-up validation and platforms."""
+"""The plugin inside vLLM: start-up, the backends and the patches. Begin with `lifecycle.py`."""

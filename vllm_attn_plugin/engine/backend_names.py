@@ -1,4 +1,4 @@
-"""Our backends' names in vLLM's enum. None takes `CUSTOM`, which all plugins share."""
+"""Our backends' names in vLLM's enum. None of them uses `CUSTOM`, which all plugins share."""
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 

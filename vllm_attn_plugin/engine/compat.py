@@ -67,7 +67,7 @@ def _installed_versions() -> str:
 
 
 def layer_shapes(model_config: Any, layer: int) -> Any:
-    """A layer's `ModelArchitectureConfig`. 0.23 has only the whole model's."""
+    """A layer's `ModelArchitectureConfig`. vLLM 0.23 has only the whole model's."""
     shapes = model_config.model_arch_config
     return shapes[layer] if hasattr(shapes, "per_layer_overrides") else shapes
 
@@ -88,22 +88,22 @@ def kv_shape(model_config: Any, layer: int) -> tuple[int, int]:
 
 
 def share_spans_with_text_model(model_config: Any) -> None:
-    """Copy the flag for spans to the text's configuration, from which vLLM 0.23 reads it afresh."""
+    """Set `is_mm_prefix_lm` on the text model's configuration, from which vLLM 0.23 reads it afresh."""
     if not hasattr(model_config.hf_text_config, "is_mm_prefix_lm"):
         model_config.hf_text_config.is_mm_prefix_lm = True
 
 
 def layers_opt_out_of_spans() -> bool:
-    """Whether a layer's `use_mm_prefix` is its own. Before 0.36 it says only that the model has spans."""
+    """Whether each layer has its own `use_mm_prefix`. Before vLLM 0.36 it is the whole model's."""
     from vllm.model_executor.layers.attention import Attention
 
     return "use_mm_prefix" in inspect.signature(Attention.__init__).parameters
 
 
 def has_prompt_blocks(config: Any) -> bool:
-    """Whether the full layers get blocks of a prompt as spans, as in the slot-decision models.
+    """Whether the full-attention layers get blocks of a prompt as spans, as in the slot-decision models.
 
-    Their hook names a scheduler for that, and nothing else in the configuration tells.
+    The only sign of that in the configuration is the scheduler that such a model's hook names.
     """
     return "prefix_lm_scheduler" in str(config.scheduler_config.scheduler_cls)
 
@@ -118,15 +118,15 @@ def flags_encoder_layers_causal() -> bool:
     layer = SimpleNamespace(attn_type="encoder_only")
     try:
         Attention.get_kv_cache_spec(layer, SimpleNamespace(cache_config=SimpleNamespace(block_size=1)))
-    except AssertionError:  # it takes only decoders
+    except AssertionError:  # this release's `Attention` accepts only decoders
         return False
-    except AttributeError:  # it asks for more than this stand-in has, so it did not rule the layer out
+    except AttributeError:  # it got past that check, to an attribute that this stand-in lacks
         pass
     return True
 
 
 def takes_scale_as_it_runs() -> bool:
-    """Whether the Transformers backend builds layers with a default scale, and sets theirs in each call."""
+    """Whether the Transformers backend builds layers with a default scale, and sets the real one per call."""
     base = resolve_name("vllm.model_executor.models.transformers.base")
     return hasattr(base, "vllm_flash_attention_forward")
 
@@ -137,7 +137,7 @@ def with_cross_bounds(common: Any) -> Any:
         return common
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-    if hasattr(CommonAttentionMetadata, "_seq_lens_cpu"):  # where those releases put the encoder's
+    if hasattr(CommonAttentionMetadata, "_seq_lens_cpu"):  # such releases put the encoder's lengths here
         common = copy(common)
         common.seq_lens_cpu_upper_bound = common._seq_lens_cpu
     return common
@@ -153,7 +153,7 @@ def largest_inputs(processor: Any, model_config: Any, counts: dict[str, int]) ->
 
 
 def cache_hit_up_to(lookup: Callable[..., tuple], request: Any, limit: int) -> tuple:
-    """`lookup`, a cache manager's `get_computed_blocks`, held to the first `limit` tokens."""
+    """Call `lookup`, a cache manager's `get_computed_blocks`, for a hit of at most `limit` tokens."""
     if "max_cache_hit_length" in inspect.signature(lookup).parameters:
         return lookup(request, max_cache_hit_length=limit)
     shortened = copy(request)  # a hit stops one token short of the request's end

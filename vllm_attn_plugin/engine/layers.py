@@ -39,11 +39,11 @@ class LayerKind:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditedLayer:
-    """A dense layer, beside what the model asks of it."""
+    """A dense layer as vLLM builds it, as the model asks for it, and as it will run."""
 
     id: LayerId
     unmended: LayerSpec  # as vLLM alone builds it
-    asked: LayerSpec  # with every mend, even those that the user skips
+    asked: LayerSpec  # as the model asks: with every mend, even those that the user skips
     spec: LayerSpec  # as it runs
     compared: bool = False  # with a layer of the reference
     findings: tuple[Finding, ...] = ()
@@ -71,8 +71,8 @@ class RoutedImpl(ABC):
     spec: LayerSpec
     route: Route
     self_checked = False
-    checked_early = False  # by its platform, before its metadata builder was made
+    checked_early = False  # whether its platform ran the self-check before the metadata builder was made
 
     @abstractmethod
     def run_self_check(self, layer: Any, config: Any, block_size: int, device: torch.device) -> None:
-        """Check the layer's kernel on the device, and route around it if it is wrong."""
+        """Self-check the layer's kernel on the device, and fall back to another if it is wrong."""

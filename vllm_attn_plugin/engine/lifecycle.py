@@ -34,7 +34,11 @@ from vllm_attn_plugin.engine.state import Forecast, is_drafter, state_of
 
 
 def configure(config: VllmConfig, run_model_hooks: Callable[[VllmConfig], None]) -> None:
-    """1. Runs ahead of vLLM's own checks, and around the hooks in which a model edits the configuration."""
+    """1. Read the reference, select backends, and refuse what cannot work.
+
+    This runs ahead of vLLM's own checks. It calls `run_model_hooks`, the hooks in which a model edits the
+    configuration.
+    """
     state, model = state_of(config), config.model_config
     is_decided = (state.drafter if is_drafter(config) else state.target) is not None
     # vLLM checks a configuration again whenever it copies one.
@@ -73,9 +77,9 @@ def device_ready(config: VllmConfig, device: torch.device) -> None:
 
 
 def build_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any], init: Callable[..., None]) -> None:
-    """2. Stands in for `init(layer, **arguments)`, the constructor of vLLM's `Attention`."""
+    """2. Audit, mend and construct a layer, in place of `init`, the constructor of vLLM's `Attention`."""
     state = state_of(config)
-    if state.target is None and not is_drafter(config):  # it was made before vLLM loaded its plugins
+    if state.target is None and not is_drafter(config):  # the config predates the loading of plugins
         configure(config, lambda _: None)
     audited = audit_layer(config, layer, arguments)
     built = BuiltLayer(**vars(audited), selection=selector.select(config, audited.spec, audited.drafter))
@@ -88,7 +92,7 @@ def build_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any], init:
 
 @contextmanager
 def building_tower(config: VllmConfig, is_tower: bool) -> Iterator[None]:
-    """Layers that are built meanwhile belong to an image or audio encoder, if `is_tower`."""
+    """Mark the layers built in this context as part of an image or audio encoder, if `is_tower`."""
     state = state_of(config)
     outer, state.building_tower = state.building_tower, state.building_tower or is_tower
     try:
@@ -102,14 +106,14 @@ def before_cache(config: VllmConfig, device: torch.device) -> None:
 
 
 def cache_laid_out(config: VllmConfig, layers: list[Any], block_size: int, device: torch.device) -> None:
-    """3. `layers` are those of one cache group that run on our kernels."""
+    """3. Self-check the kernels of `layers`, which are one cache group's layers on our backends."""
     for layer in layers:
         if not layer.impl.checked_early:
             layer.impl.run_self_check(layer, config, block_size, device)
 
 
 def cache_ready(worker: Any) -> None:
-    """4. The cache exists, and no request has used it."""
+    """4. Probe the real layers. The cache exists by now, and no request has used it."""
     from vllm_attn_plugin.engine.probe import layer_probe  # it imports vLLM's layers, which takes seconds
 
     if settings.self_check():
@@ -119,9 +123,9 @@ def cache_ready(worker: Any) -> None:
 
 
 def engine_ready(core: Any) -> list[metrics.Measurement]:
-    """5. The workers have warmed up. Returns the values for `/metrics`."""
+    """5. Log the routes of the warmed-up workers, and return the values for `/metrics`."""
     report = routes.RouteReport.merged(core.model_executor.collective_rpc(routes.worker_report))
-    if not state_of(core.vllm_config).reading_problem:  # `configure` has dealt with that
+    if not state_of(core.vllm_config).reading_problem:  # `configure` has already reported a reading problem
         refuse(model_audit.unchecked_problems(report.unchecked_reason))
     report.log()
     return list(metrics.measurements_of(report))

@@ -24,14 +24,14 @@ def scratch_limits(config: VllmConfig, shape: LayerShape) -> Limits:
     page = shape.block_size * shape.num_kv_heads * (shape.head_size + shape.value_size)
     # Rounded down to a power of two, so that every layer of a kind gets the same answer.
     room = 2 ** (max(_free_bytes(shape.device) // 2, 1).bit_length() - 1) // (page * shape.kv_dtype.itemsize)
-    if cache.num_gpu_blocks:  # a runner may split each of them for its kernel
+    if cache.num_gpu_blocks:  # a runner may split each block into smaller ones for its kernel
         blocks = cache.num_gpu_blocks * max(cache.block_size // shape.block_size, 1)
-    else:  # vllm-ascend's worker is not told. The layers will share what is free
+    else:  # vllm-ascend's worker is not told the count, so assume that the layers share the free memory
         blocks = 4 * room // max(len(config.compilation_config.static_forward_context), 1)
     return replace(limits, blocks=max(min(blocks, room), 8))
 
 
 def _free_bytes(device: torch.device) -> int:
-    if device.type == "cpu":  # which others need too, and is slow to fill
+    if device.type == "cpu":  # capped, since other programs need host memory too, and it is slow to fill
         return min(psutil.virtual_memory().available, 2**28)
     return torch.get_device_module(device).mem_get_info(device)[0]

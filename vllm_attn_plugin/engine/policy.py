@@ -22,15 +22,15 @@ _TOKEN_MAJOR = (0, 2, 1, 3)
 
 
 class Policy:
-    """A platform whose stock backends `auto` leaves alone, such as CUDA."""
+    """The default policy, for a platform such as CUDA whose stock backends `auto` leaves alone."""
 
-    backend_class = "vllm_attn_plugin.engine.backend.classes.{}Backend"  # takes a kernel's name
+    backend_class = "vllm_attn_plugin.engine.backend.classes.{}Backend"  # `{}` is a kernel's name
     engine_api: ClassVar[tuple[str, ...]] = ALLOCATOR_API  # what vLLM must have, beyond `compat.ENGINE_API`
-    packages: ClassVar[tuple[str, ...]] = ("vllm",)  # whose releases our rules depend on
+    packages: ClassVar[tuple[str, ...]] = ("vllm",)  # the packages whose releases our rules depend on
     # Packages of patches: those for every process, and those that a worker installs itself.
     patches: ClassVar[tuple[str, ...]] = ()
     worker_patches: ClassVar[tuple[str, ...]] = ()
-    # This policy's names for `VLLM_ATTN_PLUGIN_SKIP`, and what goes wrong without each.
+    # This policy's names for `VLLM_ATTN_PLUGIN_SKIP`, and what goes wrong if each is skipped.
     skippable: ClassVar[dict[str, str]] = {}
     has_stock_backend = True
     replaces_drafters = True  # whether a kernel that the user names serves a drafter's layers too
@@ -47,14 +47,14 @@ class Policy:
     def backend_path(self, kernel: str) -> str:
         return self.backend_class.format(kernel.title())
 
-    # Selection. None of it may need the device or its vendor's package, which `explain` lacks.
+    # Selection. These methods must not need the device or its vendor's package: `explain` runs without them.
 
     def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
-        """What `auto` gives one layer."""
+        """The selection that `auto` makes for one layer."""
         return Selection(None, "auto leaves this platform to its own backends")
 
     def select_model(self, selections: Iterable[Selection]) -> Selection:
-        """What `auto` gives the whole model: as for its first layer that is replaced, or else mended."""
+        """The model's overall selection: its first replaced layer's, or else its first mended layer's."""
         none = Selection(None, "this model has no dense attention layer")
         return min(selections, key=lambda each: (each.kernel is None, not each.mends), default=none)
 
@@ -68,11 +68,11 @@ class Policy:
         return getattr(config, "use_v2_model_runner", True)
 
     def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
-        """Why this platform cannot serve the model as selected, each with its cure."""
+        """Yield an error, with its cure, for each reason that the model cannot be served as selected."""
         yield from ()
 
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
-        """Why it cannot serve a layer that vLLM has built, and given the backend of this name."""
+        """Yield an error for each reason that a layer, built on the backend `backend`, cannot be served."""
         yield from ()
 
     # Stages of start-up that only some platforms hook. See `lifecycle.py`.
@@ -82,10 +82,10 @@ class Policy:
         vendor_check()
 
     def device_ready(self, config: VllmConfig, device: torch.device) -> None:
-        """A worker has its device, and has not yet measured its memory."""
+        """Called once a worker has its device, before it measures its memory."""
 
     def before_cache(self, config: VllmConfig, device: torch.device) -> None:
-        """A worker has its weights, and is about to allocate the KV cache."""
+        """Called once a worker has its weights, before it allocates the KV cache."""
 
     # For the self-check and the probe.
 

@@ -1,11 +1,11 @@
-"""Start-up errors have names, so that an operator can lift one and keep the rest."""
+"""Refusals are start-up errors with names, so that an operator can lift one and keep the rest."""
 
 from collections.abc import Iterable
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.log import logger
 
-# What goes wrong without each. A platform's own are in `Policy.skippable`.
+# What goes wrong if each refusal is lifted. A platform's own refusals are in `Policy.skippable`.
 REFUSALS = {
     "sharded_encoder": "Each rank sees only its shard of a bidirectional sequence",
     "context_parallelism": "A kernel of the plugin sees only one rank's keys",
@@ -29,14 +29,14 @@ REFUSALS = {
 
 
 def refusal(name: str, error: Exception) -> Exception:
-    """`error`, which now says how to lift it."""
+    """Make `error` a refusal called `name`, add how to lift it to its message, and return it."""
     error.args = (f"{error} [{settings.SKIP_VARIABLE}={name} lifts this refusal.]",)
     vars(error)["refusal_name"] = name
     return error
 
 
 def refuse(problems: Iterable[Exception]) -> None:
-    """Raise all that are not skipped, as one error."""
+    """Raise, as one error, all the problems that the user has not skipped."""
     standing = []
     # Layers of several kinds can have the same problem.
     for text, problem in {str(problem): problem for problem in problems}.items():

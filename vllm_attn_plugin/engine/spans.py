@@ -7,8 +7,8 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin.engine.compat import largest_inputs
 
-# On a model or its config, this only stops the runner from discarding spans longer than the window.
-# Whether a layer clamps them is that layer's own attribute.
+# Set on a model or its config, this attribute only stops the runner from discarding spans longer than the
+# window. The same attribute on a layer says whether that layer clamps them.
 _KEEP_LONG_SPANS = "mm_prefix_clamp_sliding_window"
 # The cure for any fault that needs an image.
 TEXT_ONLY = "serve text alone with --language-model-only"
@@ -27,7 +27,7 @@ def has_spans(config: VllmConfig) -> bool:
 
 
 def chunk_problems(config: VllmConfig, modality: str, tokens: int) -> Iterator[str]:
-    """Each setting that keeps an item of this many tokens out of every prefill chunk."""
+    """A message for each setting that is too small to prefill an item of `tokens` tokens in one chunk."""
     for setting in ("max_num_batched_tokens", "max_num_scheduled_tokens", "long_prefill_token_threshold"):
         if 0 < (limit := getattr(config.scheduler_config, setting) or 0) < tokens:
             yield (

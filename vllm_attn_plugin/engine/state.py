@@ -18,7 +18,7 @@ _ATTRIBUTE = "_vllm_attn_plugin_state"
 
 @dataclass
 class Forecast:
-    """What the configuration foretells of one model. A layer that is built differently has the last word."""
+    """What the configuration predicts of one model's layers. A layer as really built has the last word."""
 
     reading: Reading = field(default_factory=Reading)
     findings: list[Finding] = field(default_factory=list)  # about the whole model
@@ -32,24 +32,26 @@ class Forecast:
 
     @property
     def our_spans(self) -> list[LayerSpec]:
-        """The kinds whose spans run on our kernels, as those of a mended stock layer do too."""
+        """The kinds whose spans run on our kernels. That includes stock layers that are mended in place."""
         return [spec for spec, selection in self.selections.items() if spec.mask.spans and selection.is_ours]
 
 
 @dataclass
 class EngineState:
-    """Each stage of `lifecycle.py` fills the next group of fields."""
+    """The state of one engine. Each stage of `lifecycle.py` fills the next group of fields."""
 
     policy: Policy
 
     target: Forecast | None = None
     drafter: Forecast | None = None
-    # What the user's settings come to, by the name that `--attention-backend` gives. None means `auto`.
+    # The selection that the user's settings ask for, by the name given to `--attention-backend`. A value of
+    # None means `auto`.
     requests: dict[str | None, Selection | None] = field(default_factory=dict)
-    unavailable_kernel: str | None = None  # which the user named, and `auto` stands in for
+    unavailable_kernel: str | None = None  # a kernel that the user named, and that `auto` stands in for
 
     layers: dict[str, BuiltLayer] = field(default_factory=dict)
-    # vLLM tells neither its selector nor an impl which layer is being built, nor a layer what it is part of.
+    # What is being built now. vLLM does not tell its selector or an impl which layer that is, nor tell a
+    # layer which part of the model it is in.
     building: BuiltLayer | None = None
     building_tower: bool = False
 
@@ -88,7 +90,8 @@ class EngineState:
 
 
 def state_of(config: VllmConfig) -> EngineState:
-    # Drafters and sub-models get a `VllmConfig` of their own, but share this section, which lists all layers.
+    # The state lives on `compilation_config`, which lists all layers. Drafters and sub-models share that,
+    # though each gets a `VllmConfig` of its own.
     if _ATTRIBUTE not in vars(config.compilation_config):
         attach(config.compilation_config, EngineState(host_policy()))
     return vars(config.compilation_config)[_ATTRIBUTE]

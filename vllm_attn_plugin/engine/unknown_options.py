@@ -1,4 +1,4 @@
-"""Options and metadata fields of a vLLM that we have not seen. One that is set is refused, never dropped."""
+"""Refuses a layer option or metadata field that we do not know, if it is set, rather than drop it."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,7 @@ _LAYER_OPTIONS = frozenset(
     logits_soft_cap per_layer_sliding_window prefix attn_type kv_sharing_target_layer_name
     mm_prefix_clamp_sliding_window use_mm_prefix attn_backend head_size_v query_pre_quantized""".split()  # noqa: SIM905
 )
-# Those of `CommonAttentionMetadata`. Each is read, or changes no dense layer's result.
+# The fields of `CommonAttentionMetadata`. We read each, or it changes no dense layer's result.
 STEP_FIELDS = frozenset(
     """query_start_loc query_start_loc_cpu seq_lens num_reqs num_actual_tokens max_query_len max_seq_len
     block_table_tensor slot_mapping causal logits_indices_padded num_logits_indices max_logits_per_req
@@ -43,7 +43,7 @@ def refuse_fields(metadata: Any, known: frozenset[str]) -> None:
 
 @cache
 def other_fields(kind: Any, known: frozenset[str]) -> dict[str, Any]:
-    """A dataclass's fields outside `known`, with their defaults. Private ones only cache the others."""
+    """A dataclass's fields outside `known`, with their defaults. Private ones are caches, and left out."""
     others = (each for each in dataclasses.fields(kind) if each.name not in known and each.name[0] != "_")
     return {
         each.name: each.default_factory() if callable(each.default_factory) else each.default
@@ -61,7 +61,7 @@ def _problems(what: str, given: dict[str, Any], defaults: dict[str, Any]) -> Ite
     for name, default in sorted(defaults.items()):
         if is_set(given.get(name), default):
             problem = NotImplementedError(
-                f"vllm-attn-plugin cannot honour the {what} {name}, which it does not know. Upgrade it, or "
-                f"set {settings.BACKEND_VARIABLE}=off to use the engine's own backend."
+                f"vllm-attn-plugin cannot honour the {what} {name}, which it does not know. Upgrade the "
+                f"plugin, or set {settings.BACKEND_VARIABLE}=off to use the engine's own backend."
             )
             yield refusal(REFUSAL, problem)

@@ -1,6 +1,6 @@
-"""A reference without weights, and without what could fail it for reasons other than attention.
+"""Builds a reference model without weights, and without the parts that could fail for other reasons.
 
-It changes transformers' classes, so it runs only in a process of its own.
+Only its attention has to run. This changes transformers' classes, so use it only in a process of its own.
 """
 
 import re
@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, activations
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.weightless import META, TooLongError
 
-# An engine reads none of these as it runs a layer. The tokens that we send are all 1.
+# Fields that no engine reads as it runs a layer, reset to harmless values. We send only token 1, so 0 is free
+# for padding.
 _PLAIN_FIELDS = {
     "pad_token_id": 0,
     "return_dict": True,
@@ -28,9 +29,9 @@ _FEED_FORWARD = re.compile(r"\.\d+\.(mlp|ffn|feed_forward|moe|block_sparse_moe)$
 
 
 def bare_model(model_class: Any, config: Any) -> Any:
-    """On the meta device, in evaluation mode."""
+    """Build the model on the meta device, in evaluation mode."""
     PreTrainedModel.can_generate = classmethod(lambda cls: False)  # so no sampling default is validated
-    PreTrainedModel.post_init = lambda model: None  # which initialises and ties weights
+    PreTrainedModel.post_init = lambda model: None  # it would initialise and tie weights
     type(activations.ACT2FN).__missing__ = lambda table, name: torch.nn.Identity
     _set_plain_fields(config)
     # "eager" is the one implementation that every model accepts. `noted_run` puts ours behind it.
@@ -52,7 +53,10 @@ def _set_plain_fields(config: Any) -> None:
 
 
 def _or_its_input(forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    """Experts often need real values or a device, and only the shape of their result matters here."""
+    """Call a feed-forward module, or if it fails return an empty tensor like its input.
+
+    Experts often need real values or a device, and only the shape of their result matters here.
+    """
     try:
         return forward(*args, **kwargs)
     except (IsolatedError, TooLongError, MemoryError):

@@ -9,7 +9,10 @@ Task = Literal["generate", "embed", "classify"]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The hub's cache and offline mode are not here: transformers reads them from the environment."""
+    """Where a model's files are, and how to load them.
+
+    The hub's cache and offline mode are not here: transformers reads them from the environment.
+    """
 
     name: str  # a folder, or a repository on the hub
     task: Task = "generate"
@@ -20,10 +23,11 @@ class Checkpoint:
     code_revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
     config_source: "Checkpoint | None" = None  # where `config.json` is, if it is not beside the weights
-    # What the engine made of that file. It converts a few publishers' own layouts for transformers.
+    # The engine's parsed form of `config.json`. The engine converts a few publishers' own layouts for
+    # transformers.
     engine_config: Any = field(default=None, repr=False)
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        """For any `from_pretrained`."""
+        """The keyword arguments to pass to any `from_pretrained`."""
         return {"revision": self.revision, "code_revision": self.code_revision, "token": self.token}

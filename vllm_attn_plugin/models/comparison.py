@@ -9,7 +9,7 @@ from typing import Any
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
 
-# What goes wrong without each.
+# What goes wrong if each mend is skipped.
 MENDS = {
     "direction": "A bidirectional model runs causal, or a causal one bidirectional",
     "window": "A layer sees more or fewer keys than it was trained with",
@@ -18,20 +18,20 @@ MENDS = {
     "span_clamp": "An image that is longer than the window is seen wrongly",
     "bidirectional_prompt": "A prompt's tokens do not see the later ones, or see them in a causal model",
     "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
-    "scale": "Scores are scaled that the model leaves alone",
+    "scale": "Scores are scaled, though the model does not scale them",
     "softcap": "Scores are not capped",
-    "kv_heads": "A layer takes some of a token's keys for another token's",
+    "kv_heads": "A layer mistakes some of one token's keys for another token's",
 }
 
 
-# A mismatch, its mend and what was not compared go by these names. Any other field goes by its own.
+# The name under which a field's mismatch, mend or missing comparison is reported. Other fields use their own.
 _NAMES = {"mask.chunk": "chunks", "mask.clamp_spans": "span_clamp", "num_kv_heads": "kv_heads"}
 
 
 @dataclass(frozen=True)
 class Mismatch:
     field: str  # of `LayerSpec`, as `with_fields` names it
-    asked: str  # this and the next are in words
+    asked: str  # `asked` and `built` are in words
     built: str
     mend: dict[str, Any] | None = None  # for `with_fields`. None where no mend is proven
 
@@ -54,9 +54,9 @@ def mismatches(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> 
 
 
 def not_compared(built: LayerSpec, reference: ReferenceLayer) -> tuple[str, ...]:
-    """The properties of which the reading lost track."""
+    """The names of the properties that could not be read from the reference."""
     lost = () if reference.reach_is_known else ("window", "chunks")
-    # Where both pass the same scale, whatever comes before it belongs to the projections.
+    # If both pass the same scale, an unknown earlier factor belongs to the projections, and does not matter.
     if reference.input_scale is None and not _same_scale(built.scores.scale, reference.spec.scores.scale):
         return (*lost, "scale")
     return lost
@@ -85,7 +85,7 @@ def _in_masks(built_spec: LayerSpec, asked_spec: LayerSpec, max_length: int) -> 
         )
     for noun in ("window", "chunk"):
         sizes = [getattr(mask, noun) for mask in (asked, built)]
-        # One that is as long as the longest sequence hides nothing.
+        # A window or chunk that is as long as the longest sequence hides nothing.
         if len({min(size or max_length, max_length) for size in sizes}) > 1:
             yield _mendable(f"mask.{noun}", sizes[0], [_amount(noun, size) for size in sizes])
     if asked.spans and built.spans and asked.window and asked.clamp_spans != built.clamp_spans:
@@ -101,7 +101,8 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Mis
         # Where the reference scales its queries first, vLLM may do likewise, or pass on the product.
         whole = asked.scale * reference.input_scale
         if not any(_same_scale(built.scale, scale) for scale in (asked.scale, whole)):
-            # vLLM may apply another factor elsewhere, but would never scale scores only to undo that.
+            # Mend only where the model does not scale at all. Any other factor vLLM may apply elsewhere, but
+            # it would never scale scores only to undo that.
             is_dropped = asked.scale == whole == 1 and isclose(built.scale, built_spec.head_size**-0.5)
             mend = {"scores.scale": 1.0} if is_dropped else None
             yield Mismatch("scores.scale", _amount("scale", whole), _amount("scale", built.scale), mend)
@@ -116,21 +117,24 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Mis
 
 
 def span_mismatches(built: LayerSpec, reference: ReferenceLayer) -> Iterator[Mismatch]:
-    """Compares whether the layer has spans. Only from vLLM 0.36 does each layer decide that itself."""
+    """Yield a mismatch if only one side has spans. Only from vLLM 0.36 does each layer decide that itself."""
     if (asked := reference.spec.mask.spans) != built.mask.spans:
         words = ["image spans" if each else "no image spans" for each in (asked, built.mask.spans)]
         yield _mendable("mask.spans", asked, words)
 
 
 def head_mismatches(built: LayerSpec, reference: ReferenceLayer, ranks: int) -> Iterator[Mismatch]:
-    """Compares KV heads. Use it only on the Transformers backend: vLLM's own code may repeat or pad heads."""
+    """Yield a mismatch in the number of KV heads.
+
+    Use it only on the Transformers backend: vLLM's own code may repeat or pad heads.
+    """
     heads, rest = divmod(reference.spec.num_kv_heads, ranks)
     if not rest and heads != built.num_kv_heads:
         yield _mendable("num_kv_heads", heads, [f"{heads} KV heads", str(built.num_kv_heads)])
 
 
 def slope_mismatches(built: Sequence[float], reference: ReferenceLayer) -> Iterator[Mismatch]:
-    """Compares one rank's ALiBi slopes with the reference's, which were rounded to bfloat16."""
+    """Yield a mismatch if one rank's ALiBi slopes are not the reference's, which were rounded to bfloat16."""
     if not (any(built) and (asked := reference.slopes)):  # a layer built without weights gets zeros
         return
     shares = (asked[start : start + len(built)] for start in range(0, len(asked), len(built)))

@@ -1,4 +1,7 @@
-"""Where vLLM and transformers disagree, and we follow vLLM. docs/model-rules.md gives the sources."""
+"""Where vLLM and transformers disagree, and we follow vLLM.
+
+The "Disputes" section of docs/model-rules.md gives the sources.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.reading import ReferenceLayer
 
-# By the model type of the text's configuration. No code can say who is right, so this is a list.
+# Model types of the text model's configuration. They are listed because no code can tell which side is right.
 _ONE_KEY_WIDER = ("cohere2", "cohere2_moe")
 _UNCLAMPED = ("gemma3_text",)
 

@@ -1,7 +1,7 @@
-"""By which constant a model multiplies its queries and keys between their projection and attention.
+"""Tracks the constant by which a model multiplies its queries and keys between projection and attention.
 
-Learned weights count as 1, since an engine loads the same ones. Any operation that is not understood
-makes the factor unknown, until a normalisation sets the size afresh.
+Learned weights count as 1, since an engine loads the same ones. Any operation that is not understood makes
+the factor unknown, until a normalisation sets the size afresh.
 """
 
 from enum import Enum, auto
@@ -22,7 +22,8 @@ class _Kind(Enum):
 
 _Factor = float | _Kind | None
 
-# Each gives values of its first argument, in another shape, order, type or sign.
+# Operators that keep the factor: each gives values of its first argument, in another shape, order, type or
+# sign.
 _REARRANGING = {
     *("_to_copy", "_unsafe_view", "alias", "clone", "detach", "embedding", "expand", "flip", "index"),
     *("index_select", "neg", "permute", "repeat", "roll", "select", "slice", "split", "split_with_sizes"),
@@ -38,13 +39,13 @@ _POWERS = {
 
 
 def joint_factor(queries: torch.Tensor, keys: torch.Tensor) -> float | None:
-    """The constant by which their product is scaled, or None if that is unknown."""
+    """The constant by which the product of `queries` and `keys` is scaled, or None if that is unknown."""
     product = _product(_factor(queries), _factor(keys))
     return product if isinstance(product, float) else None
 
 
 def note_factor(operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-    """Mark the tensors that an operator returned for these arguments."""
+    """Record the factor on each tensor that an operator returned for these arguments."""
     name = operator.overloadpacket.__name__.removesuffix("_")
     factor = None if not args or "alpha" in kwargs else _factor_after(name, args)
     for tensor in result if isinstance(result, list | tuple) else [result]:
@@ -105,7 +106,11 @@ def _factor_after(name: str, args: tuple) -> _Factor:
 
 
 def _rotated(other: Any) -> _Factor:
-    """Scaled cosines, as YaRN's, are unknown: an engine may put that factor in its own, or in its scale."""
+    """The factor of `other` times a rotary embedding's cosines or sines.
+
+    Scaled cosines, as in YaRN, are unknown: an engine may put that factor in its own cosines, or in its
+    scale.
+    """
     if isinstance(other, torch.Tensor) and other.is_meta:
         return _factor(other)
     return _Kind.ROTATION if _factor(other) == 1 else None

@@ -7,7 +7,7 @@ from enum import Enum
 class Outcome(Enum):
     MENDED = "mended"
     REFUSED = "refused"
-    DISPUTED = "disputed"  # the references disagree, and vLLM's answer stands
+    DISPUTED = "disputed"  # vLLM and transformers disagree, and vLLM's answer stands
     SKIPPED = "skipped"  # the user left its mend or refusal out, so the answer is wrong
 
 
@@ -17,4 +17,4 @@ class Finding:
     outcome: Outcome
     text: str
     cure: str = ""  # what the user can do about a refusal
-    refusal: str = "unlike_reference"  # the name that lifts it
+    refusal: str = "unlike_reference"  # the name that lifts a refusal

@@ -18,6 +18,6 @@ class LayerId:
 
 
 def layer_index(path: str) -> int | None:
-    """A module's place in its stack of layers: the number after `layers`, or else the path's first."""
+    """A module's index in its stack of layers: the number after `layers`, or else the path's first number."""
     found = re.search(r"(?:^|\.)layers\.(\d+)(?:\.|$)", path) or re.search(r"(?:^|\.)(\d+)(?:\.|$)", path)
     return int(found[1]) if found else None

@@ -1,4 +1,4 @@
-"""Running a model's own code where it can neither hang this process nor change it."""
+"""Runs a model's own code in a child process, where it can neither hang this process nor change it."""
 
 import os
 import pickle
@@ -12,17 +12,17 @@ Result = TypeVar("Result")
 
 
 class IsolatedError(Exception):
-    """The function gave no result."""
+    """The isolated function gave no result."""
 
 
 class UnfinishedError(IsolatedError):
-    """It ran out of time or memory, was killed, or lost the network. Another try might succeed."""
+    """The function ran out of time or memory, was killed, or lost the network. Another try may succeed."""
 
 
 def run_isolated(function: Callable[[], Result], seconds: float) -> Result:
-    """Call `function` in a fork, which needs no imports again.
+    """Call `function` in a forked process, and return its result or raise `IsolatedError`.
 
-    `multiprocessing` would refuse that to a daemon.
+    A fork repeats no imports. It uses `os.fork`, since `multiprocessing` does not let a daemon have children.
     """
     reader, writer = Pipe(duplex=False)
     with reader:
@@ -51,7 +51,7 @@ def run_isolated(function: Callable[[], Result], seconds: float) -> Result:
 
 
 def _detach_from_signals(seconds: float) -> None:
-    """The child inherits its parent's handlers, which are written for the parent."""
+    """Drop the signal handlers that the child inherited from its parent, and give it a deadline."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):

@@ -1,4 +1,4 @@
-"""The `MaskRule` behind one of transformers' mask functions, which are predicates on positions."""
+"""Finds the `MaskRule` behind one of transformers' mask functions, which are predicates on positions."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from vllm_attn_plugin.models.spec import Direction, MaskRule
 
-Predicate = Callable[..., torch.Tensor]  # of the batch's index, the head's, the row's and the key's
+Predicate = Callable[..., torch.Tensor]  # takes the indices of a batch, head, row and key
 TOKEN_TYPES = (0, 0, 0, 0, 1, 1, 1, 1)
 
 
@@ -18,7 +18,7 @@ class UnknownMaskError(ValueError):
 
 
 def text_rule(predicate: Predicate, length: int) -> MaskRule:
-    """From a few rows of a sequence of `length` tokens."""
+    """The rule that `predicate` applies to text, inferred from a few rows of `length` tokens."""
     with _Continued(like=0):
         return _text_rule(predicate, length)
 
@@ -47,7 +47,7 @@ def _text_rule(predicate: Predicate, length: int) -> MaskRule:
 
 
 def with_token_types(rule: MaskRule, predicate: Predicate, has_images: bool) -> MaskRule:
-    """`rule`, given a mask for a sequence of `TOKEN_TYPES`."""
+    """`rule`, plus any spans or bidirectional prompt that `predicate` gives a sequence of `TOKEN_TYPES`."""
     marked, plain = TOKEN_TYPES.index(1), 0
 
     def sees(row: int, key: int) -> bool:
@@ -68,7 +68,7 @@ def with_token_types(rule: MaskRule, predicate: Predicate, has_images: bool) -> 
 
 
 class _Continued(TorchFunctionMode):
-    """A predicate may look tokens up in the short sequence that ran. Any beyond it is `like` one there."""
+    """Lets a predicate look up tokens beyond the short sequence that ran: each reads as token `like`."""
 
     def __init__(self, like: int) -> None:
         super().__init__()

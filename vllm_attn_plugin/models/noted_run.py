@@ -1,6 +1,6 @@
-"""One run of a model from transformers, in which we note what each attention layer is given.
+"""Runs a model from transformers, and notes what each attention layer is given.
 
-It changes transformers' registries, so it runs only in a process of its own.
+This changes transformers' registries, so use it only in a process of its own.
 """
 
 import sys
@@ -31,13 +31,13 @@ _UNFOLLOWED = "it computes its own scores, in a way that cannot be followed"
 
 
 class Noted(NamedTuple):
-    layer: ReferenceLayer  # with the direction that its module states, and no more of its mask
-    predicate: Predicate | None = None  # of its mask
-    flash_window: int | None = None  # which flash attention would apply in place of the mask
+    layer: ReferenceLayer  # its mask holds only the direction that its module states
+    predicate: Predicate | None = None  # the layer's mask function
+    flash_window: int | None = None  # the window that flash attention would apply in place of the mask
 
 
 class _ByHandError(IsolatedError):
-    """The model does some of the work of transformers' interfaces itself."""
+    """The model makes masks or scores itself, and not through transformers' interfaces."""
 
 
 @dataclass
@@ -66,9 +66,9 @@ class _Trace:
         attention_mask: Any = None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-        """In place of `eager`, the function that the model would call."""
+        """Note a layer, and return an empty result, in place of the model's attention function `eager`."""
         result = query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[-1]), None
-        if (len(query), query.shape[2]) != (1, self.tokens):  # it attends over something else
+        if (len(query), query.shape[2]) != (1, self.tokens):  # this call is not over our text tokens
             return result
         terms = terms_of(attention_mask) or _terms_of_slice(attention_mask) or Terms()
         if attention_mask is not None and terms.predicate is None:
@@ -104,7 +104,7 @@ class _Trace:
         return result
 
     def softmax(self, scores: torch.Tensor) -> None:
-        """Of a model's own eager function, or of a module that does not call `attend`."""
+        """Note a softmax in a model's own eager function, or in a module that does not call `attend`."""
         if self.own_scores is not None:
             self.own_scores.append(terms_of(scores))
             return
@@ -167,12 +167,12 @@ class NotedRuns:
         # Older models call this function without asking the registry.
         self.eager = {module: vars(module)[_EAGER] for module in modules if _EAGER in vars(module)}
         self.closely = False  # whether to follow each operation on scores and masks, which is slower
-        self.operations = 0  # of the latest run
+        self.operations = 0  # how many the latest run took
 
     def run(
         self, types: dict[str, torch.Tensor], tokens: int = TOKENS, most_operations: int | None = None
     ) -> list[Noted]:
-        """`types` are the tokens' types, under each name by which the model takes them."""
+        """Run the model, and return its attention layers. `types` maps arguments' names to token types."""
         try:
             return self._run(tokens, Weightless(most_operations), types)
         except _ByHandError:
@@ -223,13 +223,13 @@ class NotedRuns:
 
 
 def _generating_class(model: Any) -> Any:
-    """vLLM pools with the class that generates, less its head."""
+    """The model or class that makes the masks. vLLM pools with the generating class, less its head."""
     is_headless = model.base_model is model and type(model).__module__.startswith("transformers.")
     return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model.config), None) if is_headless else model
 
 
 def _masks_for_generate(generator: Any, config: Any, types: dict[str, torch.Tensor]) -> Any:
-    """A class that has its own for generation may make others in `forward`. We serve generation."""
+    """The masks that `generate` would use. `forward` may make others, but we serve generation."""
     embeddings = torch.empty(1, TOKENS, 1, dtype=torch.bfloat16, device=META)
     return generator.create_masks_for_generate(
         config, embeddings, None, None, None, is_first_iteration=True, **types

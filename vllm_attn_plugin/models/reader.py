@@ -10,9 +10,9 @@ TIME_LIMIT = 300.0  # seconds. It takes about one on an idle host
 
 
 def read_reference(checkpoint: Checkpoint, length: int, bidirectional: bool = False) -> Reading:
-    """For sequences of up to `length` tokens. What goes wrong becomes the reading's `problem`.
+    """Read the model's attention rules for sequences of up to `length` tokens.
 
-    `bidirectional` reads the model as under `is_causal=False`.
+    A failure becomes the reading's `problem`. `bidirectional` reads the model as under `is_causal=False`.
     """
     try:
         from vllm_attn_plugin.models.tracing import trace

@@ -10,11 +10,12 @@ from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 class ReferenceLayer:
     index: int | None
     spec: LayerSpec  # with all its heads. It says nothing of dtypes or the cache
-    # By which the model multiplies queries and keys before it attends. None where that is unknown.
+    # The constant by which the model multiplies queries and keys before it attends. None where that is
+    # unknown.
     input_scale: float | None = 1.0
     cross: bool = False
-    dispute: str | None = None  # then `spec` has the rule that we follow
-    slopes: tuple[float, ...] = ()  # ALiBi's
+    dispute: str | None = None  # a name in `DISPUTES`. If set, `spec` has the rule that we follow
+    slopes: tuple[float, ...] = ()  # ALiBi's, one for each head
     reach_is_known: bool = True  # if not, `spec` says nothing of a window or chunks
     # Its mask is causal, but its module says otherwise, and flash attention believes the module.
     flagged_bidirectional: bool = False
@@ -26,19 +27,19 @@ class ReferenceLayer:
 @dataclass(frozen=True)
 class Reading:
     layers: tuple[ReferenceLayer, ...] = ()
-    problem: str | None = None  # why there are none
+    problem: str | None = None  # why no layers were read
     unfinished: bool = False  # the problem is this host's or this moment's, not the model's
     layer_count: int | None = None  # of all kinds, with attention or without
-    unread_indices: frozenset[int] = frozenset()  # of its layers in which no attention was seen
-    cache_window: int | None = None  # to which transformers trims its cache, whatever the masks are
+    unread_indices: frozenset[int] = frozenset()  # the layers in which no attention was seen
+    cache_window: int | None = None  # transformers trims its cache to this, whatever the masks are
 
     @property
     def masks(self) -> list[MaskRule]:
-        """Of self-attention."""
+        """The mask rules of the self-attention layers."""
         return [layer.spec.mask for layer in self.layers if not layer.cross]
 
     def renumbered(self, engine_count: int | None) -> "Reading":
-        """For an engine that counts the layers otherwise, as when each MLP is a layer of its own."""
+        """This reading with the engine's layer numbers, which differ if, say, each MLP counts as a layer."""
         if not (self.layer_count and engine_count) or self.layer_count == engine_count:
             return self
         stride, rest = divmod(engine_count, self.layer_count)
@@ -50,7 +51,7 @@ class Reading:
         return replace(self, layers=tuple(layers), layer_count=engine_count, unread_indices=unread)
 
     def counterpart(self, layer: LayerId, head_size: int, cross: bool) -> ReferenceLayer | None:
-        """The reference's own form of an engine's layer. None if it was not read, or several would fit."""
+        """The reference's match for an engine's layer. None if it was not read, or several would fit."""
         if layer.component is not Component.TEXT:
             return None
         alike = [each for each in self.layers if (each.spec.head_size, each.cross) == (head_size, cross)]

@@ -64,7 +64,7 @@ def resolve_reference(checkpoint: Checkpoint) -> Reference:
 
 def _configuration(checkpoint: Checkpoint) -> Any:
     source, parsed = checkpoint.config_source or checkpoint, checkpoint.engine_config
-    if type(parsed) is PreTrainedConfig:  # a class's defaults would fill what it leaves out
+    if type(parsed) is PreTrainedConfig:  # a model class's defaults would fill the missing fields
         raise NoReferenceError("the checkpoint is not in transformers' format")
     may_be_converted = _is_of_transformers(type(parsed))
     try:
@@ -77,7 +77,8 @@ def _configuration(checkpoint: Checkpoint) -> Any:
         ):
             return config
     except Exception as error:
-        # The engine does not derive fields from an override, so its configuration may then be stale.
+        # Fall back to the engine's configuration, but not under overrides: the engine derives no fields from
+        # them, so it may be stale.
         if isinstance(error, UnfinishedError) or checkpoint.overrides or not may_be_converted:
             raise
     return _from_fields(json.loads(parsed.to_json_string(False)) | {"model_type": parsed.model_type}, source)
@@ -100,7 +101,7 @@ def _from_fields(fields: dict[str, Any], source: Checkpoint) -> Any:
         return _remote_class(own, source).from_dict(deepcopy(fields), name_or_path=source.name)
     if fields.get("model_type") not in CONFIG_MAPPING:
         raise _unknown(f"model type {fields.get('model_type')}", fields.get("auto_map"))
-    # `AutoConfig` goes by more than the model type, and reads nothing but files.
+    # Go through a file: `AutoConfig` decides by more than the model type, and reads nothing but files.
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields, default=_plain))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -109,7 +110,7 @@ def _from_fields(fields: dict[str, Any], source: Checkpoint) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """For an override that JSON cannot hold: a configuration, or a dtype."""
+    """The JSON form of an override that is a configuration or a dtype."""
     return value.to_dict() if isinstance(value, PreTrainedConfig) else str(value).removeprefix("torch.")
 
 
@@ -136,7 +137,7 @@ def _changes(before: Any, after: Any) -> dict[str, Any]:
 
 
 def _merged(fields: dict[str, Any], overrides: dict[str, Any], config: Any, nested: bool = False) -> dict:
-    """As vLLM merges them: a dictionary replaces a field at the top, and updates one further down."""
+    """Apply `overrides` as vLLM does: a dictionary replaces a field at the top, and updates a nested one."""
     merged = dict(fields)
     count, fewer = fields.get("num_hidden_layers"), overrides.get("num_hidden_layers")
     if count and fewer:  # transformers rejects a list with more entries than there are layers
@@ -196,7 +197,7 @@ def _remote_class(path: str, checkpoint: Checkpoint) -> Any:
 
 @contextmanager
 def _fetching() -> Iterator[None]:
-    """Tells a hub that could not be reached from a file that does not exist."""
+    """Raise `UnfinishedError` if the hub cannot be reached. A file that does not exist raises as usual."""
     try:
         yield
     except OSError as error:
@@ -210,7 +211,7 @@ def _fetching() -> Iterator[None]:
 
 @contextmanager
 def _without_engines_classes() -> Iterator[None]:
-    """vLLM and its plugins register configuration classes of their own, some in place of transformers'."""
+    """Hide the configuration classes that vLLM and its plugins register. Some shadow transformers' own."""
     registered = CONFIG_MAPPING._extra_content
     CONFIG_MAPPING._extra_content = {
         name: each for name, each in registered.items() if not each.__module__.startswith("vllm")

@@ -1,4 +1,4 @@
-"""What is added up on the way to a softmax, for a model that computes its own scores or adds to its mask."""
+"""Tracks the terms that reach a softmax, for a model that computes its own scores or adds to its mask."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,16 +16,16 @@ _HIDING = -1e4  # a score this low has no weight
 
 @dataclass(frozen=True)
 class Terms:
-    """Of one tensor. An operation that is not understood gives a tensor without any."""
+    """What one tensor of scores is made of. An operation that is not understood gives a tensor no terms."""
 
-    head_size: int | None = None  # of queries and keys, if it holds their product
+    head_size: int | None = None  # set if the tensor holds the product of queries and keys
     scale: float = 1.0  # of that product
     input_scale: float | None = 1.0
     softcap: float | None = None
     sinks: bool = False
     predicate: Predicate | None = None
     bias: torch.Tensor | None = None  # computed from positions alone, so its values are known
-    marks_hidden: bool = False  # it is true where `predicate` is false
+    marks_hidden: bool = False  # the tensor is true where `predicate` is false
 
     @property
     def is_bare_product(self) -> bool:
@@ -46,11 +46,11 @@ class Terms:
         return replace(self, **{name: getattr(other, name) for name in parts})
 
     def slopes(self, heads: int) -> tuple[float, ...]:
-        """ALiBi's, for each head. Any other bias raises."""
+        """Each head's ALiBi slope. Any other kind of bias raises `UnknownMaskError`."""
         if self.bias is None:
             return ()
         steps = self.bias.float().diff().reshape(heads, -1)
-        if not torch.allclose(steps, steps[:, :1], rtol=0.1):  # it is in bfloat16
+        if not torch.allclose(steps, steps[:, :1], rtol=0.1):  # loose, as the bias is in bfloat16
             raise UnknownMaskError("its scores get a bias other than ALiBi")
         return tuple(steps.mean(1).tolist())
 
@@ -64,7 +64,7 @@ def terms_of(tensor: Any) -> Terms | None:
 
 
 class FollowTerms(TorchDispatchMode):
-    """Tells `on_softmax` of each softmax's input."""
+    """Carries `Terms` through each operation, and calls `on_softmax` with each softmax's input."""
 
     def __init__(self, on_softmax: Callable[[torch.Tensor], None]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""One description of an attention layer, whoever states it."""
+"""`LayerSpec`: the one description of an attention layer, for both the reference and the engine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,14 +14,15 @@ from vllm_attn_plugin.visibility.features import Feature, Features
 
 
 class Direction(Enum):
-    """Whether a row sees the keys after it. Each value is what that asks of a kernel."""
+    """Whether a row sees the keys after it. Each value lists the features that a kernel needs for that."""
 
     CAUSAL = (Feature.CAUSAL,)
     BIDIRECTIONAL = (Feature.BIDIRECTIONAL,)
-    BY_STEP = (Feature.CAUSAL, Feature.BIDIRECTIONAL)  # each step has a flag
-    BY_SEQUENCE = (Feature.CAUSAL, Feature.BIDIRECTIONAL, Feature.DEVICE_FLAGS)  # each sequence has one
+    BY_STEP = (Feature.CAUSAL, Feature.BIDIRECTIONAL)  # each step has a causal flag
+    BY_SEQUENCE = (Feature.CAUSAL, Feature.BIDIRECTIONAL, Feature.DEVICE_FLAGS)  # a flag per sequence
 
-    # Members are singletons, and each layer hashes its own on every step.
+    # Hash by identity, which is faster: members are singletons, and each layer hashes its direction on every
+    # step.
     __hash__ = object.__hash__
 
 
@@ -33,9 +34,9 @@ class MaskRule:
     window: int | None = None
     spans: bool = False
     clamp_spans: bool = False
-    longest_span: int = 0  # where it is known
+    longest_span: int = 0  # 0 where it is not known
     keeps_prompt: bool = False  # the prompt stays visible outside the window
-    chunk: int | None = None  # a row sees only its own run of this many. vLLM makes each run a sequence
+    chunk: int | None = None  # a row sees only its own chunk of this size. vLLM makes each a sequence
     bidirectional_prompt: bool = False  # the prompt sees all of itself, and what is generated is causal
 
     @cached_property
@@ -73,7 +74,7 @@ class LayerSpec:
 
     @classmethod
     def of(cls, shape: LayerShape, mask: MaskRule) -> "LayerSpec":
-        """For a layer that is known only by its tensors. It does not keep the size of a soft cap."""
+        """The spec of a layer that is known only by its tensors. Any soft cap is recorded as 1.0."""
         return cls(
             mask=mask,
             scores=ScoreOptions(None, 1.0 if shape.softcap else None, shape.sinks, shape.alibi),
@@ -101,7 +102,7 @@ class LayerSpec:
         return self.mask.features | self._shape(torch.device("meta"), None).features
 
     def shape(self, kernel: Kernel, device: torch.device) -> LayerShape:
-        """As `kernel` would meet it."""
+        """The layer's `LayerShape` on `kernel`, with that kernel's preferred block size if none is set."""
         return self._shape(device, (self.block_size or kernel.preferred_block_size) if self.cached else None)
 
     def _shape(self, device: torch.device, block_size: int | None) -> LayerShape:

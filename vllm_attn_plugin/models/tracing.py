@@ -1,6 +1,6 @@
 """Builds a model from its code in transformers, and reads its layers' rules from a few runs.
 
-It changes transformers' registries, so it runs only in a process of its own.
+This changes transformers' registries, so use it only in a process of its own.
 """
 
 import inspect
@@ -90,7 +90,8 @@ class _Reader:
         except RuntimeError:
             if not arguments:
                 raise
-            # Given no types, transformers 5.5's PaliGemma makes some that have no values. Its text is type 1.
+            # Given no token types, transformers 5.5's PaliGemma makes some that have no values. Its text is
+            # type 1.
             ones = torch.ones(1, TOKENS, dtype=torch.long)
             layers = self._text_layers(self.runs.run(dict.fromkeys(arguments, ones)))
         if self.is_remote:
@@ -127,14 +128,18 @@ class _Reader:
         return replace(layer.with_mask(rule), flagged_bidirectional=flagged, reach_is_known=not is_lost)
 
     def _unmasked(self, noted: Noted) -> ReferenceLayer:
-        """Eager attention then sees every key. The other kernels go by the layer's flag and window."""
+        """The rule of a layer that gets no mask.
+
+        Eager attention then sees every key, but transformers' other kernels go by the layer's flag and
+        window.
+        """
         layer = noted.layer
         if self.is_remote and layer.spec.mask.direction is Direction.CAUSAL and not layer.cross:
             raise IsolatedError("its layers get no mask, but say that they are causal")
         return replace(layer, reach_is_known=(noted.flash_window or _ENDLESS) >= self.max_length)
 
     def _on_a_long_prompt(self, layers: list[ReferenceLayer]) -> list[ReferenceLayer]:
-        """Remote code may apply a window only to a prompt that is longer."""
+        """Read the layers again on a long prompt: remote code may apply its window only to such a prompt."""
         stated = [
             value
             for name, value in vars(self.model.config.get_text_config()).items()

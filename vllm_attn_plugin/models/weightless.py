@@ -1,4 +1,4 @@
-"""Running a model that has no weights."""
+"""Dispatch modes for running a model that has no weights."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class TooLongError(Exception):
 
 
 class ZerosForUnknowns(TorchDispatchMode):
-    """Code that asks for the values of a meta tensor, as an experts' router does, gets zeros."""
+    """Gives zeros to code that asks for the values of a meta tensor, as an experts' router does."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -72,7 +72,7 @@ class Weightless(TorchDispatchMode):
 
 
 def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """None unless the operator asks for the values of a meta tensor."""
+    """Zeros in place of the result if the operator asks for a meta tensor's values, or else None."""
     if not (args and isinstance(args[0], torch.Tensor) and args[0].is_meta):
         return None
     if operator is aten._local_scalar_dense.default:

@@ -19,13 +19,13 @@ _NAMES = {"vllm_ascend.platform.NPUPlatform": "ascend", XPU_PLATFORM: "xpu", CPU
 
 
 def platform_name() -> str:
-    """One of `settings.PLATFORMS`. Every platform that we leave to its own backends counts as `cuda`."""
+    """This host's name in `settings.PLATFORMS`. Any platform left to its own backends counts as `cuda`."""
     paths = (f"{base.__module__}.{base.__name__}" for base in type(platforms.current_platform).__mro__)
     return next((_NAMES[path] for path in paths if path in _NAMES), "cuda")
 
 
 def platform_to_activate(backend: str) -> str | None:
-    """The class that vLLM should use, or None. It allows only one plugin to name one."""
+    """The platform class that vLLM should use, or None. vLLM allows only one plugin to name a platform."""
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP)
     if _detected(detect for name, detect in plugins.items() if name != PLUGIN_NAME):
         return None

@@ -1,1 +1,1 @@
-"""`vllm-attn bench`: our kernels beside the peers that are present, in one run."""
+"""`vllm-attn bench`: times our kernels and their installed peers in one run."""

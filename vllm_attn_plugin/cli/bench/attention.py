@@ -73,7 +73,7 @@ def _workloads() -> Iterator[Workload]:
 
 
 def _beside_sdpa() -> Iterator[Workload]:
-    """Plain attention, away from the shape and the numbers of `causal`."""
+    """Plain attention against SDPA, with other shapes, dtypes and score sizes than the `causal` workload."""
     causal, fp8 = Shape(prompt(8192)), torch.float8_e4m3fn
     shapes = {
         "scores-times-8": replace(causal, query_gain=8),

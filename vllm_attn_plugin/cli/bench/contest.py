@@ -14,7 +14,7 @@ TimedCall = Callable[[], torch.Tensor]
 class Peer(NamedTuple):
     name: str
     prepare: Callable[[], TimedCall]
-    same_answer: bool = True  # a yardstick, such as a copy, computes something else
+    same_answer: bool = True  # False for a yardstick, such as a copy, which computes something else
 
 
 class Contest(NamedTuple):
@@ -30,4 +30,4 @@ class Workload:
     # Where it runs when no workload is named.
     default_on: Literal["accelerator", "nvidia", "cpu", "any", "none"] = "accelerator"
     host_time: bool = False  # the host's time is the measure, not the device's
-    in_graph: bool = False  # so brief that the launch would show: on CUDA, replays of a graph are timed
+    in_graph: bool = False  # on CUDA, time replays of a graph, as the launch would dominate

@@ -38,7 +38,7 @@ def _all_true_mask(kernel: Kernel, device: torch.device) -> Contest:
 
     @torch.inference_mode()  # as in vllm-omni
     def forward(masked: bool) -> torch.Tensor:
-        """Each pass is one step, so it pays for one inspection."""
+        """Run every layer once. That is one step, so the mask is inspected once."""
         mask = torch.ones(1, 1, 4096, 4096, dtype=torch.bool, device=device) if masked else None
         for layer in layers:
             out = layer(mask=mask)

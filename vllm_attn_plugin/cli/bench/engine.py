@@ -1,4 +1,4 @@
-"""The whole engine on a GPU, compiled and with graphs: on our kernel, and on vLLM's own Triton backend."""
+"""Times the whole engine on a GPU, compiled and with graphs: on our kernel, and on vLLM's Triton backend."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ from vllm_attn_plugin.cli.bench.timing import PeerResult, Result
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
 
-# A cell takes the fewest runs, and then more until its seconds are spent.
+# A cell runs at least FEWEST_RUNS times, and then again until SECONDS have passed or it reaches MOST_RUNS.
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 15, 3
 # A host's speed can wander within a second, so the engines alternate more often than that.
 STEPS_PER_TURN = 16
@@ -64,7 +64,7 @@ WORKLOADS = tuple(Cell(model, load, only) for only in (False, True) for model in
 
 
 def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -> Iterator[Result]:
-    """The engines start side by side, which takes minutes. Then one runs at a time."""
+    """Time each cell on both backends. The engines start together, which takes minutes, then run in turn."""
     if device.type == "cpu" or device.index:
         reason = "it runs on the first visible accelerator alone"
         yield from (Result(cell.name, skipped=reason) for cell in cells)
@@ -77,7 +77,7 @@ def measure_cells(cells: Sequence[Cell], kernel: Kernel, device: torch.device) -
         }
         progress(f"Starting {len(engines)} engines...")
         wait(engine.started for engine in engines.values())
-        # A process that has been profiled launches more slowly ever after.
+        # Profiled cells go last, because a process that has been profiled launches more slowly ever after.
         for number, cell in enumerate(sorted(cells, key=lambda cell: cell.device_only), 1):
             result = _measured(cell, engines[cell.model, kernel.name], engines[cell.model, STOCK])
             ratios = "".join(f": {result.ms:.1f} ms, {peer.ratio:.3f}x" for peer in result.peers)

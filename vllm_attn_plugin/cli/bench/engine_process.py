@@ -1,4 +1,4 @@
-"""A vLLM engine with dummy weights, in a process of its own: a process serves one backend."""
+"""A vLLM engine with dummy weights. Each has a process of its own, since a process serves one backend."""
 
 import os
 import time
@@ -19,7 +19,7 @@ STOCK = "TRITON_ATTN"
 LONGEST = 32768
 # Enough for the largest workload, so that no request waits or is preempted.
 CACHED_TOKENS = 150_000
-# Shorter gaps between kernels are the device's own, as between the nodes of a graph.
+# A shorter gap between kernels counts as device time, like the gaps between the nodes of a graph.
 HOST_WAIT_NS = 5000
 
 
@@ -38,7 +38,7 @@ Requests = tuple[tuple[int, int], ...]
 
 
 class EngineProcess:
-    """It starts in the background. `backend` is one of our kernels, or `STOCK` with the plugin off."""
+    """An engine that starts in the background. `backend` is our kernel, or `STOCK` with the plugin off."""
 
     def __init__(self, model: BenchModel, backend: str) -> None:
         self._pool = ProcessPoolExecutor(1, get_context("spawn"))
@@ -58,7 +58,7 @@ class EngineProcess:
         return self._pool.submit(_traced_rest).result()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)  # each takes seconds, so let them overlap
+        self._pool.shutdown(wait=False, cancel_futures=True)  # shutdowns take seconds, so let them overlap
 
 
 _llm: Any = None  # in the engine's process
@@ -68,7 +68,7 @@ def _start(model: BenchModel, backend: str) -> None:
     global _llm
     os.environ[settings.BACKEND_VARIABLE] = settings.OFF if backend == STOCK else backend
     os.environ[settings.STRICT_VARIABLE] = "1"  # a fallback must not be timed under the kernel's name
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it warns at length of having no tokenizer
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # vLLM warns at length of having no tokenizer
     with TemporaryDirectory() as folder:
         os.environ["VLLM_CACHE_ROOT"] = folder  # a dummy model's compilation is of no later use
         vllm = load_vllm()
@@ -126,7 +126,7 @@ def _traced_rest() -> float:
 
 
 def busy_ns(kernels: Iterable[tuple[int, int]]) -> int:
-    """From each kernel's start and end. They may overlap."""
+    """How long the device was busy, given each kernel's start and end. Kernels may overlap."""
     ordered = sorted(kernels)
     if not ordered:
         raise RuntimeError("the profiler saw no work on the device")

@@ -44,7 +44,10 @@ class Growth:
 
 
 class PeakBytes(TorchDispatchMode):
-    """The most that new tensors held at once. Intel's operator is not run: its own are out of sight."""
+    """Tracks the most bytes that new tensors hold at once.
+
+    Intel's attention operator is not run, since what it allocates inside could not be seen anyway.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +68,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 def peak_mib(problem: Problem) -> float:
-    """To lower the batch and run one layer, beyond that layer's inputs and output."""
+    """The peak MiB needed to lower the batch and run one layer, beyond that layer's inputs and output."""
     out = torch.empty_like(problem.query)
     with PeakBytes() as memory:
         problem.plan().run(Operands(problem.query, problem.key, problem.value, out, problem.scoring))

@@ -1,4 +1,4 @@
-"""Others' kernels on our problems. Each prepares outside the timed call whatever a step could share."""
+"""Other libraries' kernels on our problems. Whatever a step's layers could share is prepared untimed."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,13 +13,13 @@ from vllm_attn_plugin.visibility.reference import dense_mask
 
 
 def _head_major(problem: Problem) -> list[torch.Tensor]:
-    """Equal sequences' queries, keys and values, each contiguous `[sequences, heads, tokens, head_size]`."""
+    """Queries, keys and values as contiguous `[sequences, heads, tokens, head_size]`, for equal lengths."""
     tensors, sequences = (problem.query, *problem.packed), len(problem.batch)
     return [tensor.unflatten(0, (sequences, -1)).transpose(1, 2).contiguous() for tensor in tensors]
 
 
 def _on_nvidia(problem: Problem, *backends: SDPBackend) -> AbstractContextManager:
-    """There, SDPA chooses among `backends`. Elsewhere it chooses as usual."""
+    """A context that limits SDPA to `backends` on an NVIDIA GPU, and does nothing elsewhere."""
     is_nvidia = problem.device.type == "cuda" and not torch.version.hip
     return sdpa_kernel(list(backends)) if is_nvidia else nullcontext()
 
@@ -56,7 +56,7 @@ def dense_mask_sdpa(problem: Problem) -> TimedCall:
 
 
 def plain_sdpa(problem: Problem) -> TimedCall:
-    """With no window, span or cap. On an NVIDIA GPU it is cuDNN, or FlashAttention for decoding."""
+    """SDPA with no window, span or cap. On an NVIDIA GPU it is cuDNN, or FlashAttention for decoding."""
     q, k, v = _head_major(problem)
     decodes = q.shape[2] == 1
     backend = SDPBackend.FLASH_ATTENTION if decodes else SDPBackend.CUDNN_ATTENTION

@@ -73,7 +73,7 @@ class Problem:
 
     @cached_property
     def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """In the query's dtype."""
+        """The keys and values without pages, in sequence order and in the query's dtype."""
         key, value = (
             cache.to(self.shape.dtype).flatten(0, 1)[self._slots] for cache in (self.key, self.value)
         )
@@ -81,7 +81,7 @@ class Problem:
 
     def plan(self, paged: bool = True) -> Lowering:
         shape = LayerShape.of(self.query, *((self.key, self.value) if paged else self.packed), self.scoring)
-        batch = replace(self.batch)  # without its cached properties
+        batch = replace(self.batch)  # a copy without cached properties, so that their cost is timed
         route = choose_route(self.kernel, shape, batch.features, strict=True)
         return route.lower(batch, shape, self.block_table if paged else None)
 

@@ -17,7 +17,7 @@ from vllm_attn_plugin.kernels.base import Kernel
 # Contenders take turns, in a changing order, so that a card's changing clock favours none.
 ROUNDS, SLOW_ROUNDS, SLOW_SECONDS = 7, 3, 10
 ROUND_MS = 25
-# Between two bfloat16 results, each of which may be off by half of this.
+# The most that two bfloat16 results may differ. Each may be off by half of this.
 TOLERANCE = 0.04
 
 
@@ -25,7 +25,7 @@ TOLERANCE = 0.04
 class PeerResult:
     name: str
     ms: float | None = None
-    ratio: float | None = None  # its time over ours: above 1, we are faster
+    ratio: float | None = None  # the peer's time over ours: above 1, we are faster
     agrees: bool | None = None  # None for a yardstick
     skipped: str | None = None
 

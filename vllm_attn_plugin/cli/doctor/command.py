@@ -1,4 +1,4 @@
-"""Gathers the findings, and judges them."""
+"""Gathers what `doctor` reports, and decides whether the engine would start."""
 
 import os
 from argparse import Namespace
@@ -19,15 +19,15 @@ def run(arguments: Namespace) -> Report:
     progress("Importing torch and vLLM...")
     with ThreadPoolExecutor() as pool:
         asked = [
-            pool.submit(questions.ask, probe, arguments.time_limit)
-            for probe in (questions.kernels, questions.engine)
+            pool.submit(questions.ask, question, arguments.time_limit)
+            for question in (questions.kernels, questions.engine)
         ]
     kernels, engine = (future.result() for future in asked)
     versions = installed_versions()
     problems, warnings = list(_problems(kernels, engine)), list(_warnings(versions))
     try:
         settings.validate()
-    except ValueError as error:  # vLLM's probe met the same one
+    except ValueError as error:  # the engine question met the same error, so list it once
         problems, selects = [str(error), *(each for each in problems if str(error) not in each)], "nothing"
     else:
         selects, unavailable = _selection(kernels, engine)

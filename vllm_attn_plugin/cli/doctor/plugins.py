@@ -1,4 +1,4 @@
-"""Whether vLLM would load us at all, from package metadata and the environment."""
+"""Whether vLLM would load the plugin at all, judged from package metadata and the environment."""
 
 import os
 from collections.abc import Iterator

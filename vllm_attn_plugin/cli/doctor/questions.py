@@ -1,6 +1,6 @@
-"""The questions that need torch or vLLM. Each probe is a process, since importing those can hang or crash.
+"""The questions that need torch or vLLM. Each runs in its own process, as an import can hang or crash.
 
-A probe prints each answer as soon as it has it, so that what it learnt survives its being stopped.
+A process prints each answer as soon as it has it, so the answers so far survive a time-out.
 """
 
 import json
@@ -29,24 +29,24 @@ class Reply:
     timed_out: bool = False
 
 
-def ask(probe: Callable[[], Answers], seconds: float) -> Reply:
-    command = [sys.executable, "-P", "-m", __name__, probe.__name__]
+def ask(question: Callable[[], Answers], seconds: float) -> Reply:
+    command = [sys.executable, "-P", "-m", __name__, question.__name__]
     # Without bytecode files, importing vLLM takes three times as long, every time.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    findings = Reply()
+    reply = Reply()
     try:
         done = subprocess.run(command, capture_output=True, timeout=seconds, env=environment)
         output = done.stdout
         if done.returncode:
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            findings.error = f"its process ended with status {done.returncode}. {last_words}".strip()
+            reply.error = f"its process ended with status {done.returncode}. {last_words}".strip()
     except subprocess.TimeoutExpired as expired:
-        output, findings.timed_out = expired.stdout or b"", True
+        output, reply.timed_out = expired.stdout or b"", True
     for line in output.decode(errors="replace").splitlines():
         if _MARK in line:
-            findings.answers |= json.loads(line.partition(_MARK)[2])
-    findings.error = findings.answers.pop("error", findings.error)
-    return findings
+            reply.answers |= json.loads(line.partition(_MARK)[2])
+    reply.error = reply.answers.pop("error", reply.error)
+    return reply
 
 
 def kernels() -> Answers:
@@ -71,7 +71,7 @@ def engine() -> Answers:
         "device_type": current_platform.device_type,
     }
 
-    # Before the plugin looks for what it needs, which would take another package's failure for vLLM's.
+    # Import this first: the plugin's API check would blame vLLM for another package's failure to import.
     import_module("vllm.config")
 
     from vllm.plugins import load_general_plugins
@@ -92,9 +92,9 @@ def engine() -> Answers:
     fields = ("purpose", "reason", "scope", "exit")
     stated = {name: {field: getattr(patch, field) for field in fields} for name, patch in patches.items()}
     yield {"starts": True, "auto_serves": platform_name() != "cuda", "patches": stated}
-    # The CPU's worker and vllm-omni install theirs later.
+    # The CPU's worker and vllm-omni install their patches later.
     later = [*patches_in(DIFFUSION_PATCHES), *(patches_in(CPU_PATCHES) if on_our_cpu else ())]
-    # Those that import a model are the slowest to ask.
+    # Patches that import a model are the slowest to check, so they go last.
     for patch in sorted(patches.values(), key=lambda patch: "executor.models" in next(iter(patch.edits))):
         yield {f"patch {patch.name}": patch in (*installed(), *later) and patch.is_active()}
 
@@ -104,14 +104,14 @@ def _why_no_platform() -> str:
 
     if files := device_files():
         return (
-            f"vLLM finds no platform, yet {files[0]} exists. Mend the driver or the vLLM build, or set "
+            f"vLLM finds no platform, yet {files[0]} exists. Repair the driver or the vLLM build, or set "
             f"{settings.BACKEND_VARIABLE}=torch to serve on the CPU"
         )
     return "vLLM finds no platform, and ours for the CPU is switched off or shut out"
 
 
 def _blame(error: BaseException) -> str:
-    """Names the package whose import raised, unless that is vLLM itself or ours."""
+    """A sentence naming the package whose import raised. Empty if that is vLLM, torch or the plugin."""
     importing = [
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in walk_tb((error.__cause__ or error).__traceback__)
@@ -119,12 +119,12 @@ def _blame(error: BaseException) -> str:
     ]
     if not importing or importing[-1] in ("vllm", "vllm_attn_plugin", "torch"):
         return ""
-    return f"{importing[-1]} is installed but fails to import, so mend or remove it. "
+    return f"{importing[-1]} is installed but fails to import, so repair or remove it. "
 
 
-def _answer(probe: str) -> None:
+def _answer(question: str) -> None:
     try:
-        for answer in globals()[probe]():
+        for answer in globals()[question]():
             print(_MARK + json.dumps(answer), flush=True)
     except Exception as error:
         cause = f" Caused by {one_line(error.__cause__)}" if error.__cause__ else ""

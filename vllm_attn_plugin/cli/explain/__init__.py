@@ -1,1 +1,1 @@
-"""`vllm-attn explain`."""
+"""`vllm-attn explain`: a model's attention rules, and the backends that would serve them."""

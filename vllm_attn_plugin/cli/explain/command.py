@@ -42,10 +42,10 @@ def _explanation(config: Any) -> dict[str, Any]:
     from vllm_attn_plugin.engine.refusals import refuse
     from vllm_attn_plugin.engine.state import forecast_of, state_of
 
-    if settings.backend() == settings.OFF:  # start-up has not read the model, and must mend nothing
+    if settings.backend() == settings.OFF:  # start-up has not read the model: read it, but mend nothing
         with mock.patch.dict(os.environ, {settings.SKIP_VARIABLE: settings.ALL}):
             lifecycle.decide(config)
-    # Describing the forecast finds a senseless configuration before the slower build would.
+    # Describing the forecast finds an invalid configuration sooner than the slow build would.
     layers = [_describe(config, kind) for kind in forecast_of(config).kinds]
     built = dry_build(config)
     if built.refusal:
@@ -67,7 +67,8 @@ def _explanation(config: Any) -> dict[str, Any]:
         ]
     unbuilt = built.failure and f"vLLM cannot build it on this host: {built.failure}"
     unchecked = "; ".join(filter(None, [problem, unbuilt])) or state.unchecked_reason
-    if not (problem or unbuilt):  # start-up has dealt with the first, and might not meet the second
+    # Start-up has already reported a reading problem, and a failure to build may be this host's alone.
+    if not (problem or unbuilt):
         refuse(unchecked_problems(unchecked))
     return {
         "architecture": config.model_config.architecture,

@@ -9,12 +9,12 @@ from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.reference import dense_mask
 from vllm_attn_plugin.visibility.rule import Visibility
 
-# The drawing's sizes, which stand for the model's own.
+# The drawing uses these small sizes in place of the model's own.
 TOKENS, WINDOW, CHUNK, IMAGE, PROMPT = 12, 4, 4, (3, 9), 3
 
 
 def grids(spec: LayerSpec) -> dict[str, list[str]]:
-    """By their captions."""
+    """The drawings of a layer's rule, by caption: one for each direction that it runs in."""
     mask, features, notes = spec.mask, spec.features, []
     options: dict[str, Any] = {"clamp_spans": mask.clamp_spans}
     if mask.window is not None:

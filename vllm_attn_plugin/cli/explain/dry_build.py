@@ -1,4 +1,4 @@
-"""The layers that vLLM builds for a model, made on the meta device in a process of their own."""
+"""Builds a model's layers as vLLM would, on the meta device and in a process of their own."""
 
 import os
 from dataclasses import dataclass, field
@@ -25,8 +25,8 @@ TIME_LIMIT = 300.0  # seconds
 @dataclass(frozen=True)
 class DryBuild:
     layers: dict[str, BuiltLayer] = field(default_factory=dict)
-    refusal: str | None = None  # that start-up would give too
-    failure: str | None = None  # which may be this host's alone
+    refusal: str | None = None  # an error that real start-up would raise too
+    failure: str | None = None  # any other error, which may be this host's alone
 
 
 def dry_build(config: VllmConfig) -> DryBuild:
@@ -44,7 +44,8 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
-    # The configuration has been judged for the backend that would really serve.
+    # The configuration was already validated for the backend that would really serve, so do not refuse it
+    # here.
     if releases.untested("vllm"):
         settings.also_skip(releases.REFUSAL)
     if settings.backend() == settings.OFF:
@@ -68,7 +69,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         except Exception as error:
             if hasattr(error, "refusal_name"):
                 return DryBuild(refusal=str(error))
-            # vLLM's checks of a model in transformers' code depend on no device.
+            # The checks in vLLM's Transformers backend depend on no device, so start-up would fail too.
             if isinstance(error, ValueError) and config.model_config.using_transformers_backend():
                 return DryBuild(refusal=f"{one_line(error, 600)}{_native_class_advice(config)}")
             return DryBuild(failure=one_line(error, 600))

@@ -19,7 +19,7 @@ def configure_for(platform: str | None, engine_args: Any) -> VllmConfig:
     policy = assumed_policy(platform) if platform else POLICIES[platform_name()]()
     attach(engine_args.compilation_config, EngineState(policy))
     with ExitStack() as stack:
-        if platform_name() == "cpu" and platform not in (None, "cpu"):  # whose limits must not show
+        if platform_name() == "cpu" and platform not in (None, "cpu"):  # hide the CPU platform's limits
             for method, answer in (
                 ("uses_standalone_cpu_model_runner", False),
                 ("support_static_graph_mode", True),

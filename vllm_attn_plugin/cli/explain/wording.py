@@ -1,4 +1,4 @@
-"""An explanation, in words."""
+"""Turns the data of `vllm-attn explain` into text."""
 
 from math import isclose
 from typing import Any

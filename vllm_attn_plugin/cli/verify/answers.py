@@ -1,4 +1,4 @@
-"""The engine's answers against those of the same model in transformers, which runs on the CPU."""
+"""Compares the engine's answers with those of the same model in transformers, which runs on the CPU."""
 
 from inspect import signature
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from vllm_attn_plugin.cli.output import progress
 from vllm_attn_plugin.kernels.cache import quantise
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 
-# The engine may be this far from transformers in float32, plus a multiple of the distance that
-# transformers itself strays when it runs in the engine's dtype, with a cache of the engine's dtype.
+# The engine may differ from transformers in float32 by FLOOR, plus ROUNDING_FACTOR times the error that
+# transformers itself has when it runs with the engine's dtype and cache dtype.
 FLOOR, ROUNDING_FACTOR = 1e-3, 4
 
 
 class NoAnswersError(Exception):
-    """transformers cannot give the answers, which says nothing of the engine's."""
+    """transformers cannot give its answers. That says nothing of whether the engine's are right."""
 
 
 class Answer(NamedTuple):
@@ -86,7 +86,7 @@ def _generate(llm: Any, prompt: dict[str, Any]) -> Answer:
 
 
 def _encode(llm: Any, prompt: dict[str, Any]) -> Answer:
-    """The last hidden states, since poolers and heads differ between the two libraries."""
+    """A pooling model's last hidden states. Its output is no use: the two libraries' poolers differ."""
     states: list[torch.Tensor] = []
 
     def state(model: Any) -> Any:
@@ -135,7 +135,7 @@ def _expected(
             inputs[name] = pad(tensor, (0, len(answer.tokens) - tensor.shape[1]))
         elif name not in ("input_ids", "attention_mask"):
             inputs[name] = tensor.to(reference.dtype) if tensor.is_floating_point() else tensor
-    if fp8:  # transformers is renaming this argument
+    if fp8:  # transformers is renaming the cache's argument
         name = "cache" if "cache" in signature(reference.forward).parameters else "past_key_values"
         inputs[name] = _fp8_cache(reference.config, fp8)
     output = reference(**inputs)

@@ -9,7 +9,7 @@ from vllm_attn_plugin.cli.packages import installed_versions
 
 
 def check_path(path: str | None) -> None:
-    """Before the work, so that a mistyped path wastes none."""
+    """Reject a `--report` path that names no file in a folder. Call it first, so a typo wastes no work."""
     if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
         raise UsageError(f"--report {path!r} must name a file in a folder that exists.")
 

@@ -1,4 +1,4 @@
-"""The conformance cases on this machine's device, as a table of feature by kernel."""
+"""Runs the conformance cases on this machine's device, and shows a table of feature by kernel."""
 
 from argparse import Namespace
 from collections import Counter
@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> Report:
 
 
 def _wanted(device: torch.device) -> list[str]:
-    """The kernel that would serve here, were it available."""
+    """The kernel that would serve here if it were available, as a list of at most one name."""
     if (name := settings.backend()) in settings.KERNEL_NAMES:
         return [name]
     return [name for name in settings.KERNEL_NAMES if device.type in get_kernel(name).default_on][:1]

@@ -25,7 +25,7 @@ class CaseResult(NamedTuple):
     kernel: Kernel
     dtype: torch.dtype
     case: Case
-    verdict: str  # "passed", "failed", "refused" or "not run"
+    verdict: str  # "passed", "failed", "not run", or "refused" if the kernel does not support the case
     fault: str | None = None
 
 
@@ -76,7 +76,7 @@ def smallest(failures: list[CaseResult], device: torch.device) -> CaseResult:
     """The smallest failing case, cut to one sequence if one fails alone, with its wrong keys named."""
     kernel, dtype, case, _, fault = min(failures, key=lambda failure: failure.case.size)
     parts = (replace(case, batch=(rule,)) for rule in dict.fromkeys(case.batch))
-    with suppress(Exception):  # the fault may be that it raises
+    with suppress(Exception):  # the fault may be that the kernel raises
         for part in sorted(parts, key=lambda part: part.size):
             if own_fault := _fault(part, kernel, dtype, device):
                 case, fault = part, own_fault
@@ -105,7 +105,11 @@ def _kernel_check(case: Case, kernel: Kernel, dtype: torch.dtype, device: torch.
 
 
 def _in_order(device: torch.device) -> list[Case]:
-    """Every topic has its turn before any has a second. Cases that need no new compilation come along."""
+    """The cases, ordered so that a time limit cuts off as few topics as possible.
+
+    Topics take turns, smallest case first. Cases that need no new compilation then move up beside the first
+    case that compiles for them.
+    """
     by_topic, by_layer = defaultdict(list), defaultdict(list)
     for case in sorted((*CASES, *LIMIT_CASES), key=lambda case: case.size):
         by_topic[case.topic].append(case)

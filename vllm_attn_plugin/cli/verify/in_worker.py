@@ -38,7 +38,8 @@ def probe_and_report(worker: Any) -> dict[str, Any]:
     not_run += [
         f"the comparison of the layers' {name} with the model's own code" for name in report.not_compared
     ]
-    # The probe passes on the fallback, and cannot see what a layer is never told.
+    # Add what the probe cannot see: it passes on a faulty kernel's fallback, and misses what a layer is never
+    # told.
     problems = [f"the {fault.kernel.name} kernel: {fault.text}" for fault in state.self_check.faults]
     problems += [finding.text for finding in state.findings if finding.outcome is Outcome.SKIPPED]
     kv_dtypes = {built.spec.kv_dtype for built in state.layers.values()}

@@ -1,4 +1,4 @@
-"""A model in the engine: its layers under the key probe, and its answers against transformers."""
+"""`vllm-attn verify --model`: probes a model's layers, and compares its answers with transformers."""
 
 import os
 from argparse import Namespace
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> Report:
             f"{settings.BACKEND_VARIABLE}=off hides the model's layers from the probe. "
             "Unset it, or pass --stock to test vLLM with nothing mended or replaced."
         )
-    if releases.untested(*releases.NEWEST_TESTED):  # this command is how to settle what is refused there
+    if releases.untested(*releases.NEWEST_TESTED):  # users run this command to settle that refusal
         settings.also_skip(releases.REFUSAL)
     engine = engine_arguments(arguments.model, arguments.engine_flags)
     if arguments.stock and "PLUGIN_" in str(engine.attention_backend).upper():

@@ -1,1 +1,1 @@
-"""What the model asks for, against what vLLM builds."""
+"""The audit: compares the attention that the model asks for with what vLLM builds."""

@@ -82,7 +82,7 @@ def takes_images(model: ModelConfig) -> bool:
         return False
     if media.get_limit_per_prompt("image") or media.enable_mm_embeds:
         return True
-    # A modality that the model lacks has a limit too.
+    # vLLM reports a limit even for a modality that the model lacks, so ask the model too.
     return bool(model.is_mm_prefix_lm and media.get_limit_per_prompt("video") and _knows_video(model))
 
 

@@ -1,4 +1,4 @@
-"""A model's kinds of attention layer, before any layer exists."""
+"""Predicts a model's kinds of attention layer from its configuration, before any layer exists."""
 
 from collections import Counter
 from dataclasses import replace
@@ -14,10 +14,10 @@ from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOp
 
 
 def is_encoder(config: VllmConfig) -> bool:
-    """Whether vLLM or the reference has the model see each sequence whole."""
+    """Whether the model is a bidirectional encoder, according to vLLM or to the reference."""
     model, masks = config.model_config, forecast_of(config).reading.masks
     bidirectional = any(mask.direction is Direction.BIDIRECTIONAL for mask in masks)
-    # `attn_type` overlooks the text's configuration.
+    # `attn_type` overlooks `is_causal` in the text model's configuration.
     bidirectional = bidirectional or not getattr(model.hf_text_config, "is_causal", True)
     return model.attn_type == "encoder_only" or (model.runner_type == "pooling" and bidirectional)
 

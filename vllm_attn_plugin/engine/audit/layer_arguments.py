@@ -1,4 +1,4 @@
-"""A layer's `LayerSpec`, to and from the arguments with which vLLM constructs it."""
+"""Converts between a `LayerSpec` and the arguments with which vLLM constructs a layer."""
 
 from copy import copy
 from dataclasses import replace
@@ -25,7 +25,7 @@ _ARGUMENTS = {
 
 
 def spec_of_arguments(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> LayerSpec:
-    """The layer that `Attention.__init__` would build from `arguments`, and what a subclass has set first."""
+    """The spec that `Attention.__init__` would build from `arguments` and a subclass's attributes."""
     cache, window = arguments.get("cache_config"), arguments.get("per_layer_sliding_window")
     scores = ScoreOptions(
         float(arguments["scale"]),
@@ -59,14 +59,14 @@ def _reads_prompt_blocks(config: VllmConfig, spec: LayerSpec) -> bool:
 
 
 def mended_arguments(arguments: dict[str, Any], built: LayerSpec, spec: LayerSpec) -> dict[str, Any]:
-    """`arguments`, which give `built`, changed to give `spec`."""
+    """A copy of `arguments` that builds the layer `spec` instead of the layer `built`."""
     changes = {
         argument: attrgetter(field)(spec)
         for field, argument in _ARGUMENTS.items()
         if attrgetter(field)(spec) != attrgetter(field)(built)
     }
     if built.mask.window and spec.mask.window is None and (cache := arguments.get("cache_config")):
-        changes["cache_config"] = copy(cache)  # whose window is the layer's default
+        changes["cache_config"] = copy(cache)  # a layer with no window would inherit the cache's
         changes["cache_config"].sliding_window = None
     if spec.mask.spans != built.mask.spans and layers_opt_out_of_spans():
         changes["use_mm_prefix"] = spec.mask.spans
@@ -142,7 +142,7 @@ def require_readable_cache(kv_cache_dtype: str) -> None:
 
 
 def cache_dtype(kv_cache_dtype: str, model_dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a cache of this format. One that only a stock backend reads counts as bytes."""
+    """The dtype of a cache of this format. It is `uint8` for a format that only stock backends read."""
     if kv_cache_dtype == "auto":
         return model_dtype
     if kv_cache_dtype in ("fp8", "fp8_e4m3"):

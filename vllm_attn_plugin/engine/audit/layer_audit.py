@@ -32,9 +32,10 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Au
     asked = spec = _with_spans(config, unmended, reference)
     if not spec.mask.bidirectional_prompt:
         unmended = spec
-        if spec.mask.spans and not _both_have_spans(config):  # the reading sees only those of token types
+        # The reading finds only spans that token types mark.
+        if spec.mask.spans and not _both_have_spans(config):
             unknown += ("spans",)
-    if reference.spec.mask.spans:  # even if the engine was told to keep none
+    if reference.spec.mask.spans:  # the model asks for spans even if the engine has them off
         asked = asked.with_fields({"mask.spans": True})
     findings = [dispute(reference.dispute)] if reference.dispute else []
     for mismatch in _mismatches(config, spec, reference, arguments):
@@ -101,7 +102,7 @@ def _without_reference(config: VllmConfig, built: LayerSpec) -> Iterator[Finding
 
 
 def _with_spans(config: VllmConfig, built: LayerSpec, reference: ReferenceLayer) -> LayerSpec:
-    """`built`, with the spans that it will get. Before vLLM 0.36, its arguments do not show those."""
+    """`built`, with the spans that it will get. Before vLLM 0.36, a layer's arguments do not show them."""
     asked, mask = reference.spec.mask, built.mask
     if asked.bidirectional_prompt and forecast_of(config).prompt_is_span:
         mask = with_prompt_rule(

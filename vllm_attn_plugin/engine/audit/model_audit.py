@@ -26,7 +26,7 @@ def audit_model(config: VllmConfig) -> list[Finding]:
     if any(mask.spans for mask in forecast.reading.masks) and not model.is_mm_prefix_lm:
         findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
     elif spans.has_spans(config) and not takes_images(model) and not prompt:
-        _set_spans(model, False)  # vLLM keeps them while any modality is on, and 0.23 always does
+        _set_spans(model, False)  # vLLM keeps spans on while any modality is on, and 0.23 always does
     if prompt and model.is_multimodal_model:
         findings.append(_turn_spans_on(model, "bidirectional_prompt", "a bidirectional prompt"))
         if findings[-1].outcome is Outcome.MENDED:
@@ -44,7 +44,7 @@ def keep_images_whole(config: VllmConfig) -> None:
 
 
 def deliver_spans(config: VllmConfig) -> None:
-    """Make vLLM hand every span to the layers whose spans we run, even one that outgrows the window."""
+    """Make vLLM hand every span, even one longer than the window, to the layers whose spans we run."""
     masks = [spec.mask for spec in forecast_of(config).our_spans]
     if masks:
         share_spans_with_text_model(config.model_config)
@@ -86,13 +86,13 @@ def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:
 
 
 def _set_spans(model: ModelConfig, on: bool) -> None:
-    # vLLM derives the second from the first whenever it copies the configuration.
+    # vLLM derives `model_arch_config` from `hf_config` whenever it copies the configuration, so set both.
     model.hf_config.is_mm_prefix_lm = model.model_arch_config.is_mm_prefix_lm = on
     vars(model).pop("is_mm_prefix_lm", None)  # a cached property
 
 
 def _prefill_whole_prompts(config: VllmConfig) -> None:
-    """Turn off each option that computes part of a prompt, whose start here depends on its end."""
+    """Turn off each option that computes part of a prompt: a bidirectional one's start depends on its end."""
     scheduler = config.scheduler_config
     for section, option, off in (
         (config.cache_config, "enable_prefix_caching", False),
@@ -110,9 +110,9 @@ def _prefill_whole_prompts(config: VllmConfig) -> None:
 
 
 def fit_whole_prompts(config: VllmConfig) -> None:
-    """Without chunked prefill, raise the token budget to the longest prompt, which would wait for ever."""
+    """Without chunked prefill, raise the token budget to `max_model_len`, or long prompts wait for ever."""
     scheduler, longest = config.scheduler_config, config.model_config.max_model_len
-    # For an encoder that vLLM knows of, a small budget is the user's own, and is refused.
+    # If vLLM itself knows that the model is an encoder, a small budget is the user's choice, and is refused.
     if scheduler.enable_chunked_prefill or config.model_config.attn_type == "encoder_only":
         return
     if scheduler.max_num_batched_tokens < longest and not settings.skips("whole_prompts"):

@@ -19,7 +19,8 @@ from vllm_attn_plugin.models.spec import Direction, LayerSpec
 
 _PLAIN_CLASSES = ("Attention", "EncoderOnlyAttention", "ChunkedLocalAttention")
 _PROMPT_CLASS = "PrefillPrefixLMAttention"
-# Mending these fields changes the layer's class, which would lose whatever any other class adds.
+# A mend of one of these fields changes the layer's class, so only the listed classes can have it. Any other
+# class would lose its own behaviour.
 _MENDABLE_CLASSES = {
     "mask.direction": _PLAIN_CLASSES,
     "mask.chunk": _PLAIN_CLASSES,
@@ -82,20 +83,20 @@ def log_findings(findings: Iterable[Finding]) -> None:
 def _unless_skipped(finding: Finding, *names: str) -> Finding:
     if not any(map(settings.skips, names)):
         return finding
-    text = f"{finding.text}. It is served so, because of {settings.SKIP_VARIABLE}"
+    text = f"{finding.text}. It is served that way because of {settings.SKIP_VARIABLE}"
     return replace(finding, outcome=Outcome.SKIPPED, text=text)
 
 
 def _is_harmless(model: ModelConfig, name: str, layer_class: str) -> bool:
     if name == "bidirectional_prompt":
-        return model.is_multimodal_model and layer_class != _PROMPT_CLASS  # `audit_model` has its finding
-    if name == "direction":  # such a layer sees all of a prompt, and nothing is generated
+        return model.is_multimodal_model and layer_class != _PROMPT_CLASS  # `audit_model` reports this one
+    if name == "direction":  # a prompt layer sees all of a prompt, and pooling generates nothing
         return model.runner_type == "pooling" and layer_class == _PROMPT_CLASS
     return name == "scale" and model.using_transformers_backend() and takes_scale_as_it_runs()
 
 
 def _is_cache_window(reading: Reading, window: int | None) -> bool:
-    """Whether the checkpoint states this window, and none of the reference's masks has one."""
+    """Whether `window` is one that transformers applies only to its cache, and in none of its masks."""
     return (
         window is not None and reading.cache_window is not None and not any(m.window for m in reading.masks)
     )
@@ -104,13 +105,14 @@ def _is_cache_window(reading: Reading, window: int | None) -> bool:
 def _cure_in_options(
     model: ModelConfig, reading: Reading, mismatch: Mismatch, built: LayerSpec
 ) -> str | None:
-    """The cure for a mismatch that comes from an option, since only the user knows which side is meant."""
+    """The cure for a mismatch that an option causes, or None. Only the user knows which side is meant."""
     name, mask, masks = mismatch.name, built.mask, reading.masks
     if name == "window" and model.disable_sliding_window and mask.window is None:
         window = mismatch.mended(built).mask.window
         return f"Leave --disable-sliding-window out, or pass --max-model-len {window}"
     if name == "window" and not any(each.window for each in masks):
-        # Otherwise the reference's configuration has turned off a window that vLLM's still holds.
+        # If the window is not unread, the reference's configuration has turned off one that vLLM's still
+        # holds, and that can be mended.
         is_unread = _is_cache_window(reading, mask.window) or mask.window != model.get_sliding_window()
         return _drop_field(model, "window", mask.window) if is_unread else None
     if name == "chunks" and not any(each.chunk for each in masks):

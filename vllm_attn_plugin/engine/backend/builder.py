@@ -29,10 +29,12 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
             # The engine's tensor is new on every step, and a graph needs one that stays in place.
             most = vllm_config.scheduler_config.max_num_seqs
             self._prompt_lens = torch.zeros(most, dtype=torch.int32, device=device)
-        # Every runner makes its builders once the cache's layout is known, and before it serves.
+        # Self-check here: every runner makes its builders once the cache's layout is known, and before it
+        # serves.
         layers = _our_layers(vllm_config, layer_names)
         lifecycle.cache_laid_out(vllm_config, layers, kv_cache_spec.block_size, device)
-        # This lets a drafter put all its steps in one graph. Only `build` refreshes the prompts' lengths.
+        # This lets a drafter put all its steps in one graph. It is off with prompt lengths, which only
+        # `build` refreshes.
         self.supports_draft_decode_metadata_update = self._prompt_lens is None and all(
             kernel.replays_any_lengths for kernel in _kernels(layers)
         )
@@ -43,8 +45,8 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
         layers = _our_layers(vllm_config, names)
         if not all(kernel.replays_in_graphs for kernel in _kernels(layers)):
             return AttentionCGSupport.NEVER
-        # A graph is captured without spans, so it must never replay two tokens of one prompt. The V2
-        # runner keeps those out of its uniform graphs. The V1 runner goes by the batch's shape alone.
+        # A graph is captured without spans, so it must never replay two tokens of one prompt. The V2 runner
+        # keeps such steps out of its uniform graphs. The V1 runner goes by the batch's shape alone.
         if any(layer.impl.spec.mask.spans for layer in layers):
             if getattr(vllm_config, "use_v2_model_runner", True):
                 return AttentionCGSupport.UNIFORM_BATCH
@@ -55,7 +57,7 @@ class PluginMetadataBuilder(AttentionMetadataBuilder[Step]):
         return AttentionCGSupport.UNIFORM_BATCH
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Step:
-        # The V1 runner chooses its graph mode before the self-check can change a route.
+        # Check again: the V1 runner chooses its graph mode before the self-check can change a route.
         config = self.vllm_config
         unfit = self.get_cudagraph_support(config, self.kv_cache_spec) == AttentionCGSupport.NEVER
         if unfit and config.compilation_config.cudagraph_mode.has_full_cudagraphs():
@@ -88,7 +90,7 @@ def _graphs_hold_prompts(config: VllmConfig) -> bool:
 
 
 def _kernels(layers: list[Any]) -> set[Kernel]:
-    """Each kernel that these layers may run on. After a fallback, simple steps still use the first."""
+    """Each kernel that these layers may run on. After a fallback, simple steps still use `route.asked`."""
     return {kernel for layer in layers for kernel in (layer.impl.route.asked, layer.impl.route.kernel)}
 
 

@@ -18,7 +18,11 @@ FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 class PluginBackend(AttentionBackend):
-    """Claims every capability, since fallbacks cover the kernel's gaps. Strict mode narrows that."""
+    """The base of our backends.
+
+    It claims every capability, since fallbacks cover the kernel's gaps. In strict mode it claims only what
+    the kernel supports.
+    """
 
     impl_class: ClassVar[type[PluginImpl]]
     builder_class: ClassVar[type[PluginMetadataBuilder]] = PluginMetadataBuilder

@@ -75,7 +75,8 @@ class PluginImpl(AttentionImpl[Step], RoutedImpl):
         spans = self.spec.mask.spans or getattr(layer, "doc_range_segments", False)
         if layers_opt_out_of_spans():  # a model can change that after the layer is built
             spans = spans and getattr(layer, "use_mm_prefix", True)
-        if self.alibi_slopes is not None:  # made beside the weights, they would not survive a level-2 sleep
+        # The slopes were made in the weights' pool, which a level-2 sleep discards.
+        if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.clone()
         self.spec = replace(
             self.spec,
@@ -97,7 +98,7 @@ class PluginImpl(AttentionImpl[Step], RoutedImpl):
         self.self_checked = settings.self_check()
 
     def _mask_for_steps(self) -> MaskRule:
-        """The rule for steps. Unless the reference says that it is causal, a layer follows their flags."""
+        """The mask rule for steps. A causal layer follows each step's flag, unless it has a reference."""
         mask = self.spec.mask
         follows_flag = mask.direction is Direction.CAUSAL and not self._is_compared
         return replace(mask, direction=Direction.BY_STEP) if follows_flag else mask

@@ -17,10 +17,10 @@ from vllm_attn_plugin.visibility.device_batch import DeviceBatch
 
 
 class StepLengths(NamedTuple):
-    """A step's sequences, as vLLM gives them. Each array may go on beyond the last."""
+    """A step's sequence lengths, as vLLM gives them. Each array may have entries beyond `sequences`."""
 
     sequences: int
-    host_starts: Ints  # this and the next are copies, as vLLM rewrites its own
+    host_starts: Ints  # this and `key_bounds` are copies, as vLLM rewrites its own
     key_bounds: Ints
     bounds_are_exact: bool
     most_keys: int
@@ -53,11 +53,12 @@ class StepLengths(NamedTuple):
 
 @dataclass
 class Step:
-    """What the layers of one cache group share."""
+    """One step's attention metadata, which the layers of one cache group share."""
 
     lengths: StepLengths
     block_table: torch.Tensor
-    # vLLM's cross attention writes this field, and before 0.36 Gemma 4 clears the next for its full layers.
+    # vLLM sets these two by name: cross attention writes `slot_mapping`, and before 0.36 Gemma 4 clears
+    # `mm_prefix_range` for its full layers.
     slot_mapping: torch.Tensor
     mm_prefix_range: Ints | None  # rows of (sequence, start, end)
     _lowerings: dict[tuple, Lowering] = field(default_factory=dict)
@@ -86,13 +87,13 @@ class Step:
 
     @cached_property
     def batch(self) -> DeviceBatch:
-        """The batch, without the window and spans, which differ by layer. It is lazy: a replay needs none."""
+        """The batch, without the window and spans, which differ by layer. Lazy: graph replays need none."""
         return self.lengths.batch()
 
     def lowering(
         self, mask: MaskRule, shape: LayerShape, route: Route, others: Iterable["Step"] = ()
     ) -> Lowering:
-        """The lowering for this kind of layer, made once. It may be shared with the pass's `others`."""
+        """The lowering for this kind of layer, made once. It may be borrowed from the pass's `others`."""
         kind = (mask, shape, route.asked, self.mm_prefix_range is None)
         if (known := self._lowerings.get(kind)) is None:
             if not shape.paged:
@@ -122,7 +123,7 @@ class Step:
             changes["prefix"] = None
         if mask.spans and self.mm_prefix_range is not None:
             changes |= {"spans": self.mm_prefix_range, "clamp_spans": mask.clamp_spans}
-        if not paged:  # its keys are its rows
+        if not paged:  # without a cache, a sequence has one key for each query row
             changes |= {"key_bounds": batch.query_lens, "bounds_are_exact": True, "most_keys": 0}
         return replace(batch, **changes) if changes else batch
 

@@ -24,7 +24,7 @@ from vllm_attn_plugin.models.spec import Direction, LayerSpec
 from vllm_attn_plugin.visibility.features import Feature
 from vllm_attn_plugin.visibility.rule import Visibility
 
-# Some backends multiply in fp8 too when the cache is.
+# Loose, because with an fp8 cache some backends multiply in fp8 too.
 FP8_TOLERANCE = 0.25
 
 
@@ -37,7 +37,7 @@ class Probed(NamedTuple):
 def probe_model(worker: Any) -> list[Probed]:
     """Probe every layer against what the model asks for, and the first of each kind up to the limits.
 
-    For `collective_rpc`, before the engine's first request.
+    Run it through `collective_rpc`, before the engine's first request.
     """
     results, kinds = [], set()
     for name, built in state_of(worker.vllm_config).layers.items():
@@ -48,11 +48,12 @@ def probe_model(worker: Any) -> list[Probed]:
 
 
 def probe_mended_layers(worker: Any) -> None:
-    """Probe each kind of mended stock layer: if the vendor has fixed the fault, our mend may now be one."""
+    """Probe each kind of mended stock layer: if the vendor has fixed the fault, our mend may now break it."""
     state, results = state_of(worker.vllm_config), dict[tuple, Probed]()
     for name, built in state.layers.items():
         selection = built.selection
-        # The probe would fail on a fault that is knowingly left: one that the user skips, or a drafter's.
+        # Skip a layer with a fault that is knowingly left, as the probe would fail: the user skips its mend,
+        # or it is a drafter's.
         if not selection.mends or len(selection.mends) < len(selection.stock_faults):
             continue
         if any(map(settings.skips, selection.mends)):
@@ -113,7 +114,7 @@ def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed
                     return Probed(name, Verdict.FAILED, _in_words(wrong, chunk))
     except NotProbedError as error:
         return Probed(name, Verdict.NOT_RUN, str(error))
-    except Exception as error:  # a backend may raise anything, and the step was ours, not its runner's
+    except Exception as error:  # a backend may raise anything, and our made-up step may be to blame
         require_live(worker.device, error)
         logger.debug("vllm-attn-plugin: probing %s failed.", name, exc_info=True)
         return Probed(name, Verdict.NOT_RUN, f"the probe's step raised {type(error).__name__}: {error}")
@@ -137,7 +138,7 @@ def _cases(layer: ProbedLayer, wanted: LayerSpec, to_limits: bool) -> Iterator[L
 
 
 def _chunks(rule: Visibility, chunk: int | None) -> Iterator[Visibility]:
-    """Each chunk as a sequence. Its rows and keys stay where they were in the packed tensors."""
+    """Split a sequence into one for each chunk. Rows and keys keep their places in the packed tensors."""
     if chunk is None:
         yield rule
         return

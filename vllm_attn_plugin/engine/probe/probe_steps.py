@@ -40,7 +40,7 @@ class ProbeSteps:
             for array in (batch.query_starts, batch.query_lens, batch.key_lens)
         )
         is_cross = layer.attn_type == AttentionType.ENCODER_DECODER
-        lengths = rows if is_cross else keys  # of the decoder, in its first step
+        lengths = rows if is_cross else keys  # cross attention gets the decoder's lengths in its first step
         positions = torch.cat(
             [torch.arange(end - count, end) for count, end in zip(rows, lengths, strict=True)]
         )
@@ -71,6 +71,7 @@ class ProbeSteps:
     def _causal(self, spec: LayerSpec, batch: HostBatch) -> bool | torch.Tensor:
         if spec.mask.direction is Direction.BY_SEQUENCE:
             return torch.tensor(batch.causal, dtype=torch.int32, device=self.device)
-        # Otherwise a runner calls every step causal, and a layer that is not must say so itself.
+        # Otherwise a runner flags steps as bidirectional only for a `BY_STEP` layer. Any other layer that is
+        # not causal, a bidirectional prompt's too, must override the flag itself.
         chooses = spec.mask.direction is Direction.BY_STEP and not spec.mask.bidirectional_prompt
         return bool(batch.causal[0]) or not chooses

@@ -61,7 +61,7 @@ class ProbedLayer:
         return count * (self._group.kv_cache_spec.block_size // self.shape.block_size)
 
     def scoring(self, scores: ScoreOptions) -> Scoring:
-        """`scores`, with the numbers that only the layer has."""
+        """`scores` as a `Scoring`, with the sinks, slopes and fp8 scales that only the layer has."""
         layer, per_head = self._layer, []
         for name, is_used in (("sinks", scores.sinks), ("alibi_slopes", scores.alibi)):
             if is_used and getattr(layer.impl, name, None) is None:
@@ -74,7 +74,7 @@ class ProbedLayer:
 
     @contextmanager
     def running(self, rules: Sequence[Visibility], blocks: int | None) -> Iterator[Attend]:
-        """A step of these sequences. Their pages are spread over `blocks`, if that is given."""
+        """Yield a function that runs the layer on a step of `rules`. Pages spread over `blocks`, if given."""
         steps, size = self.steps, self.shape.block_size
         pages = ShuffledPages.of(rules, size or 2**10, blocks)
         if size and pages.blocks > (self.blocks or 0):
@@ -85,7 +85,7 @@ class ProbedLayer:
         metadata = steps.metadata(
             self._builder, self._layer, self.spec, rules, pages.table.to(steps.device), slots[new]
         )
-        # Given the other ranks' sizes, the context does not wait for them.
+        # Pass the other data-parallel ranks' sizes, so that the context does not wait for those ranks.
         rows, ranks = sum(rule.query_len for rule in rules), steps.config.parallel_config.data_parallel_size
         with set_forward_context(
             {self.name: metadata},
@@ -111,7 +111,7 @@ class ProbedLayer:
         key: torch.Tensor,
         value: torch.Tensor,
     ) -> torch.Tensor:
-        """Store the keys of earlier steps, and run the layer, which stores the others."""
+        """Store the keys of earlier steps, then run the layer, which stores this step's."""
         layer = self._layer
         if self.spec.cached and layer.attn_type != AttentionType.ENCODER_DECODER:
             if self._cache_owner is not layer:

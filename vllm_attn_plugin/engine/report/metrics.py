@@ -10,7 +10,7 @@ from vllm_attn_plugin.checks.route_table import Verdict, count_layers
 from vllm_attn_plugin.engine.report.routes import RouteReport
 from vllm_attn_plugin.kernels.route import Cause
 
-# Each one's own labels, and its help text.
+# For each series: its labels besides `model_name` and `engine`, and its help text.
 SERIES = {
     "info": (("version", "backend", "strict"), "Always 1: the plugin is active, with these settings."),
     "layers": (("kernel",), "Attention layers, by the kernel that runs them."),

@@ -18,7 +18,7 @@ _VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NOT_RUN}
 class RouteReport(NamedTuple):
     routes: list[RouteRow]
     unchecked_reason: str | None  # why the model was not compared with its reference
-    not_compared: tuple[str, ...] = ()  # the properties of which the reading lost track
+    not_compared: tuple[str, ...] = ()  # the properties that could not be read from the reference
 
     @classmethod
     def merged(cls, reports: Sequence["RouteReport"]) -> "RouteReport":
@@ -46,7 +46,7 @@ class RouteReport(NamedTuple):
 
 
 def worker_report(worker: Any) -> RouteReport:
-    """One worker's part of the report, for `collective_rpc`."""
+    """One worker's part of the report. The engine core calls it through `collective_rpc`."""
     config, state = worker.vllm_config, state_of(worker.vllm_config)
     routes = [route._replace(rank=worker.rank) for route in layer_routes(config)]
     # One stage of a hybrid model's pipeline may have none of its dense layers.
@@ -80,7 +80,7 @@ def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
 
 
 def _with_span_steps(layer: RouteRow, steps: Route) -> RouteRow:
-    """The row of a stock layer whose image steps run on our kernel. It has passed only if both have."""
+    """The row of a stock layer whose image steps run on our kernel. It passes only if both kernels do."""
     ours = RouteRow.of(layer.layer, layer.kind, steps, settings.self_check())
     verdict = ours.verdict if ours.verdict is Verdict.FAILED else layer.verdict
     return ours._replace(kernel=f"{layer.kernel}+{ours.kernel}", verdict=verdict)

@@ -19,7 +19,8 @@ from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.engine.unknown_options import refuse_layer_options
 
 _LAYERS = "vllm.model_executor.layers.attention"
-# These choose a backend before their base class is told the layer's options, and wrap its builder.
+# These layer classes select a backend before `Attention` is told the layer's options. Each maps to the
+# function with which it wraps that backend's builder.
 _WRAPPERS = {
     "EncoderOnlyAttention": "encoder_only_attention:create_encoder_only_attention_backend",
     "PrefillPrefixLMAttention": "encoder_only_attention:create_encoder_only_attention_backend",
@@ -51,12 +52,12 @@ def construct(
 
 
 def forget_selections() -> None:
-    """vLLM's selector caches its answers by a few of a layer's options. Ours depend on the whole model."""
+    """Clear the cache of vLLM's selector. It is keyed by a few layer options, and we select by more."""
     vllm_selector._cached_get_attn_backend.cache_clear()
 
 
 def our_backend_path(config: VllmConfig, named: Any, options: Any) -> str | None:
-    """Our answer to vLLM's selector, whose `AttentionSelectorConfig` is `options`. None means stock."""
+    """The path of our backend, or None for stock. `options` is vLLM's `AttentionSelectorConfig`."""
     if options.attn_type == AttentionType.ENCODER_ONLY:
         check_encoder_layer(config)
     if options.use_mla or options.use_sparse:
@@ -87,7 +88,8 @@ def _backend(layer: Any, arguments: dict[str, Any], built: BuiltLayer) -> type |
     elif given is None or _OUR_BACKENDS.get(given.get_name()) == built.selection.kernel:
         return given
     if (wrapper := _WRAPPERS.get(type(layer).__name__)) is None:
-        # A model names one of vLLM's general backends for want of a selector that knows its value size.
+        # A model names one of vLLM's general backends only because the selector is not told its value size,
+        # so that choice can be overridden.
         is_general = given is not None and given.__module__.startswith("vllm.v1.attention.backends.")
         return None if reshaped or (is_general and type(layer).__name__ == "Attention") else given
     cache = arguments.get("cache_config")
@@ -101,7 +103,7 @@ def _backend(layer: Any, arguments: dict[str, Any], built: BuiltLayer) -> type |
 
 
 def _change_class(layer: Any, built: BuiltLayer) -> None:
-    """Give the layer the class that makes the cache its mended rule needs. It has no attributes yet."""
+    """Change a layer's class to the one whose cache suits its mended rule. It has no attributes yet."""
     chunk = built.spec.mask.chunk
     name = "ChunkedLocalAttention" if chunk else "Attention" if built.spec.cached else "EncoderOnlyAttention"
     layer.__class__ = resolve_name(f"{_LAYERS}:{name}")

@@ -11,7 +11,7 @@ from vllm_attn_plugin.engine.state import forecast_of, state_of
 
 
 def run(config: VllmConfig, hooks: Callable[[VllmConfig], None]) -> None:
-    """Run them. They may force a backend only if the plugin neither replaces nor mends any layer's."""
+    """Run the model's hooks. They may force a backend only if the plugin replaces and mends no layer."""
     forecast, named = forecast_of(config), config.attention_config.backend
     if any(selection.is_ours for selection in forecast.selections.values()):
         return _run_shielded(config, hooks)
@@ -26,7 +26,7 @@ def run(config: VllmConfig, hooks: Callable[[VllmConfig], None]) -> None:
 
 
 def _run_shielded(config: VllmConfig, hooks: Callable[[VllmConfig], None]) -> None:
-    """Run them with no backend named, since some reject any but a stock one, and undo what they force."""
+    """Run the hooks with no backend named, since some reject any but a stock one. Undo what they force."""
     media = config.model_config.multimodal_config
     for_vision = media and media.mm_encoder_attn_backend
     named, config.attention_config.backend = config.attention_config.backend, None

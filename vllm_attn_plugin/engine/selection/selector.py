@@ -1,4 +1,4 @@
-"""Selects who serves a dense layer: one of our kernels, or the stock backend."""
+"""Selects what serves a dense layer: one of our kernels, or the stock backend."""
 
 from dataclasses import replace
 
@@ -41,7 +41,7 @@ def select_model(config: VllmConfig, named: AttentionBackendEnum | None = None) 
 
 
 def named_backend(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum | None:
-    """The backend that vLLM's options name for this kind of layer, or else for all."""
+    """The backend that vLLM's options name for this kind of layer, or else for all layers."""
     if not (by_kind := getattr(config.attention_config, "backend_per_kind", None)):
         return config.attention_config.backend
     from vllm.v1.attention.selector import get_attn_spec_kind
@@ -54,7 +54,7 @@ def named_backend(config: VllmConfig, spec: LayerSpec) -> AttentionBackendEnum |
 
 
 def _overruling(config: VllmConfig, named: AttentionBackendEnum | None) -> Selection | None:
-    """What comes before the platform's policy: the model's own needs, then the user's settings."""
+    """The selection that overrules the policy, or None: the model's own needs, then the user's settings."""
     if config.model_config is not None and is_sparse(config.model_config):
         return Selection(None, "this model brings its own sparse attention")
     state, key = state_of(config), named and named.name
@@ -66,7 +66,7 @@ def _overruling(config: VllmConfig, named: AttentionBackendEnum | None) -> Selec
 
 
 def _request(state: EngineState, named: AttentionBackendEnum | None) -> Selection | None:
-    """What our variable and vLLM's flag ask for together. None if that is `auto`, or is unavailable."""
+    """The selection that our variable and vLLM's flag ask for. None for `auto` or an unavailable kernel."""
     variable, kernel = settings.backend(), kernel_of(named)
     if named is None:
         if variable in (settings.AUTO, settings.OFF):

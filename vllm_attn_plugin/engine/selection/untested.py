@@ -11,7 +11,7 @@ from vllm_attn_plugin.models.spec import Direction, MaskRule
 
 
 def per_step_rules(mask: MaskRule) -> list[str]:
-    """The parts of a rule that the runner hands over in each step. The probe cannot test the handover."""
+    """The parts of a rule that the runner passes in each step. The probe cannot test that it does so."""
     parts = {
         "bidirectional prompt": mask.bidirectional_prompt and mask.spans,
         "image spans": mask.spans and not mask.bidirectional_prompt,

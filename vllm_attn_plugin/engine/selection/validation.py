@@ -45,7 +45,7 @@ def validate_model(config: VllmConfig, selection: Selection) -> None:
 
 
 def validate_layer(config: VllmConfig, layer: BuiltLayer, arguments: dict[str, Any]) -> None:
-    """Refuse a layer for what the configuration did not foretell."""
+    """Refuse a layer for the problems that could not be seen in the configuration."""
     problems, kernel = refusals_for(layer.findings), layer.selection.kernel
     if kernel and arguments.get("query_pre_quantized") and layer.spec.kv_dtype.itemsize == 1:
         problem = NotImplementedError(
@@ -57,11 +57,11 @@ def validate_layer(config: VllmConfig, layer: BuiltLayer, arguments: dict[str, A
         problems += _unproven_rules(config, layer.spec, layer.selection)
     refuse(problems)
     if kernel and not layer.drafter and select_model(config).kernel is None:
-        validate_model(config, layer.selection)  # it was validated for the stock backend alone
+        validate_model(config, layer.selection)  # so far it was validated only for the stock backend
 
 
 def check_encoder_layer(config: VllmConfig) -> None:
-    """Refuse what no ENCODER_ONLY layer can run under. A configuration need not reveal that it has one."""
+    """Refuse what no ENCODER_ONLY layer can run under. The configuration may not reveal such a layer."""
     refuse(_sharded_encoder(config))
 
 

@@ -1,1 +1,1 @@
-"""Ascend NPUs: we attach to vllm-ascend's platform, and take only its dense attention layers."""
+"""Ascend NPUs: we attach to vllm-ascend's platform, and mend or replace only its dense attention layers."""

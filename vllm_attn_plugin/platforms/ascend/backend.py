@@ -1,4 +1,4 @@
-"""What vllm-ascend's allocator, runner and connectors ask of a backend, beyond what vLLM's do."""
+"""Our backends on Ascend. They add what vllm-ascend's allocator, runner and connectors need."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,7 +25,8 @@ from vllm_attn_plugin.platforms.ascend.step import AclGraph, NpuStep
 from vllm_attn_plugin.platforms.ascend.stock import ACCEPT_STOCK
 
 _STOCK_IMPL = "AscendAttentionBackendImpl"
-# What vllm-ascend 0.23 to 0.35 adds to vLLM's metadata. Each is read, or changes no dense layer's result.
+# The fields that vllm-ascend 0.23 to 0.35 adds to vLLM's metadata. We read each, or it changes no dense
+# layer's result.
 _STEP_FIELDS = frozenset(
     """actual_seq_lengths_q attn_state context_parallel_metadata copy_sfa_draft_index copy_sfa_restore_tails
     decode_token_per_req draft_index graph_pad_size group_key_cache_idx group_key_idx group_len
@@ -71,7 +72,7 @@ class NpuImpl(PluginImpl):
 
 @contextmanager
 def _after(signal: Callable[[], None]) -> Iterator[None]:
-    """vllm-ascend 0.23 signals only the start of attention."""
+    """Send `signal` on entry, and nothing on exit: vllm-ascend 0.23 signals only the start of attention."""
     signal()
     yield
 
@@ -92,7 +93,7 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
                 )
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._graph = AclGraph(next(iter(layer_names), ""))
-        self._host_lengths_are_corrected = _corrects_host_lengths(vllm_config)
+        self._host_lengths_are_exact = _has_exact_host_lengths(vllm_config)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
@@ -120,12 +121,12 @@ class NpuMetadataBuilder(PluginMetadataBuilder):
         starts = common.query_start_loc_cpu.numpy()[: common.num_reqs]
         common.num_reqs = int(starts.searchsorted(common.num_actual_tokens))
         common.slot_mapping = common.slot_mapping[: common.num_actual_tokens]
-        corrected = common.seq_lens_cpu if self._host_lengths_are_corrected else None
-        if corrected is not None:
-            common.seq_lens_cpu_upper_bound = corrected
+        exact = common.seq_lens_cpu if self._host_lengths_are_exact else None
+        if exact is not None:
+            common.seq_lens_cpu_upper_bound = exact
         fields = vars(super().build(common_prefix_len, common, fast_build))
         step = NpuStep(**fields, decode_rows=1 + self.vllm_config.num_speculative_tokens)
-        if corrected is not None:
+        if exact is not None:
             step.batch = replace(step.batch, bounds_are_exact=True)
         rewrite_tilings(self._graph.tilings, step.batch)
         return step
@@ -136,10 +137,11 @@ def _impls(config: VllmConfig) -> list[Any]:
     return [layer.impl for layer in layers if hasattr(layer, "impl")]
 
 
-def _corrects_host_lengths(config: VllmConfig) -> bool:
+def _has_exact_host_lengths(config: VllmConfig) -> bool:
     """Whether the runner takes rejected drafts off `seq_lens_cpu`, which spares us a wait for the device.
 
-    It does for its plain backend. Beside others, which read the device's lengths, it may not.
+    It does so for its plain backend. It may not if the model has other backends, which read the device's
+    lengths.
     """
     model = config.model_config
     if not config.num_speculative_tokens or model.is_hybrid or model.is_encoder_decoder:
@@ -166,7 +168,7 @@ class NpuBackend(PluginBackend):
 
     @classmethod
     def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[Any]:
-        """The runner then splits hybrid models' pages, which are too large to be read in place."""
+        """One size, so that the runner splits hybrid models' pages, which are too large to read in place."""
         return [BLOCK_SIZE]
 
     @classmethod

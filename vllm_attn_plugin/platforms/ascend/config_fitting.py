@@ -10,7 +10,7 @@ from vllm_attn_plugin.platforms.ascend import full_graphs, stock
 
 
 def keep_images_out_of_graphs(config: VllmConfig) -> None:
-    """Change FULL, the only mode that replays a prefill, if a stock layer's image steps are ours."""
+    """Leave FULL, the only graph mode that replays a prefill, if we run a stock layer's image steps."""
     selections = forecast_of(config).selections.values()
     has_span_steps = any(stock.SPAN_STEPS in selection.mends for selection in selections)
     if has_span_steps and config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
@@ -33,7 +33,10 @@ def fit_graph_mode(config: VllmConfig) -> None:
 
 
 def fit_block_size(config: VllmConfig) -> None:
-    """Set the size that our kernel reads in place. 0.23 does so only if it reuses or splits prompts."""
+    """Set the block size that our kernel reads in place.
+
+    vllm-ascend 0.23 sets it only under prefix caching or chunked prefill.
+    """
     cache, model = config.cache_config, config.model_config
     if model is None or model.is_hybrid or cache.user_specified_block_size:
         return

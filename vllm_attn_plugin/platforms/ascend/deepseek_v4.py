@@ -1,4 +1,4 @@
-"""Where vllm-ascend's sparse attention cannot let the tokens of DeepSeek V4's images see one another."""
+"""Refuses DeepSeek V4's images where vllm-ascend cannot let their tokens see one another."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from vllm_attn_plugin.engine.selection.untested import unproven
 from vllm_attn_plugin.platforms.ascend import release
 
 PATCH_NAME, MODEL_TYPE = "deepseek_v4_images", "deepseek_v4"
-# It has a name of its own, so that lifting it keeps the patch for the other layers.
+# This refusal has a name of its own, so that lifting it keeps the patch for the other layers.
 COMPRESSED_REFUSAL = "deepseek_v4_images_compressed"
 _TEXT_ONLY = """serve text alone with --limit-mm-per-prompt '{"image": 0}'"""
 
@@ -32,7 +32,7 @@ def problems(config: VllmConfig) -> Iterator[Exception]:
     for option in options:
         text = f"With {option}, an image's tokens would not see one another. Leave that out, or {_TEXT_ONLY}."
         yield refusal(PATCH_NAME, NotImplementedError(text))
-    # The wheel for A2 and A3 ships this kernel's source, sparse_attn_sharedkv_scfa_kernel.h.
+    # The kernel's source shows this: sparse_attn_sharedkv_scfa_kernel.h, in the wheel for A2 and A3.
     if not release.is_950():
         text = (
             "In DeepSeek V4's layers that compress by 4, an image's tokens would not see one another, "

@@ -15,7 +15,7 @@ _NOT_IN_DECODING = frozenset({Feature.SPANS, Feature.WIDE_SPANS})
 
 
 def why_not(config: VllmConfig, kernel: str, spec: LayerSpec) -> str | None:
-    """Why this layer keeps the model out of full graphs when `kernel` takes it, or None."""
+    """Why this layer keeps the model out of full graphs when it runs on `kernel`, or None."""
     if kernel != KERNEL.name:
         return f"the {kernel} kernel cannot be captured on Ascend"
     if not release.updates_any_backend():

@@ -35,7 +35,7 @@ _CONFIG, _QUANTISED_CACHE = "ascend_config", "ascend_quantised_cache"
 
 class AscendPolicy(Policy):
     backend_class = f"{__package__}.backend.Npu{{}}Backend"
-    engine_api = ()  # it brings its own allocator
+    engine_api = ()  # vllm-ascend brings its own allocator
     packages = ("vllm", "vllm-ascend")
     patches = (f"{__package__}.patches",)
     skippable: ClassVar[dict[str, str]] = {
@@ -49,7 +49,7 @@ class AscendPolicy(Policy):
     slot_dtype = torch.int32
 
     def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
-        """The smallest step that is right: none, a mend in place, or replacing the layer's backend."""
+        """The least change that makes the layer right: none, a mend in place, or replacing its backend."""
         if not (faults := stock.faults(config, spec)):
             return Selection(None, "vllm-ascend serves it as well as the plugin could")
         described = tuple(fault.description for fault in faults)
@@ -69,7 +69,7 @@ class AscendPolicy(Policy):
         return _lost(config, kernel, forecast_of(config).specs)
 
     def takes_prompt_spans(self, config: VllmConfig) -> bool:
-        return True  # `ascend_v1_spans` teaches the V1 runner
+        return True  # `ascend_v1_spans` makes the V1 runner pass them too
 
     def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
         yield from deepseek_v4.problems(config)
@@ -88,7 +88,7 @@ class AscendPolicy(Policy):
 
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
         stays = layer.selection.kernel is None and not (layer.drafter or is_sparse(config.model_config))
-        if stays and layer.selection.stock_faults:  # the configuration may not have foretold them
+        if stays and layer.selection.stock_faults:  # the forecast may have missed these faults
             yield from _unmended(config, layer.spec, layer.selection)
         if has_prompt_blocks(config) and layer.spec.mask.spans:
             problem = NotImplementedError(
@@ -103,13 +103,14 @@ class AscendPolicy(Policy):
         if not settings.skips(_CONFIG):
             config_fitting.fit_graph_mode(config)
             config_fitting.fit_block_size(config)
-        if kernel_of(named) and not settings.skips(_CONFIG):  # it would reset the flag, which workers need
+        # vllm-ascend would reset `--attention-backend`, which workers need.
+        if kernel_of(named) and not settings.skips(_CONFIG):
             attention.backend = None
             vendor_check()
             attention.backend = named
         else:
             vendor_check()
-        # Only now has it read the checkpoint's quantisation.
+        # Select again: only now has vllm-ascend read the checkpoint's quantisation.
         if getattr(config.quant_config, "enable_c8_quant", False) and not settings.skips(_QUANTISED_CACHE):
             selector.select_kinds(config)
             refuse(self.problems(config, selector.select_model(config)))
@@ -147,7 +148,7 @@ def _cure() -> str:
 
 
 def _lost(config: VllmConfig, kernel: str, specs: list[LayerSpec]) -> tuple[str, ...]:
-    """What this kernel costs. Pooling and encoder-decoder models have no full graphs to lose."""
+    """The stock features that this kernel costs. Pooling and encoder-decoder models have no full graphs."""
     if config.model_config.runner_type == "pooling" or config.model_config.is_encoder_decoder:
         return ()
     return ("full graphs",) if any(full_graphs.why_not(config, kernel, spec) for spec in specs) else ()

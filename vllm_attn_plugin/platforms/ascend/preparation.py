@@ -28,14 +28,14 @@ def open_soft_cap_package(config: VllmConfig, device: torch.device) -> None:
         if KERNEL.unsupported(shape := spec.shape(KERNEL, device), spec.features) is None:
             try:
                 open_package(shape)
-            except Exception as error:  # the self-check meets it again, and falls back
+            except Exception as error:  # the self-check will meet this error again, and fall back
                 require_live(device, error)
                 warn_once(f"flash-attn-npu failed its first call: {type(error).__name__}: {error}")
             return
 
 
 def check_layers(config: VllmConfig, device: torch.device) -> None:
-    """Self-check each layer that our kernels run. That also makes the masks that they keep."""
+    """Self-check each layer that our kernels run. That also makes the masks that the kernels keep."""
     layers = config.compilation_config.static_forward_context
     for layer in layers.values():
         if isinstance(impl := getattr(layer, "impl", None), RoutedImpl):

@@ -18,7 +18,7 @@ def build_metadata(config: VllmConfig, builder: Any, layer: Any, step: dict[str,
     model, step = config.model_config, dict(step)
     if model.is_diffusion and not isinstance(layer.impl, RoutedImpl):
         raise NotProbedError("vllm-ascend sets a diffusion model's causal flags outside its builder")
-    # The runner leaves these out. They reach a builder only through our patches.
+    # The runner leaves these fields out of the metadata. They reach a builder only through our patches.
     held = {each.field: step.pop(each.field, None) for each in step_fields.needed_by(model)}
     lengths = step["seq_lens_cpu_upper_bound"]
     step |= {
@@ -34,7 +34,7 @@ def build_metadata(config: VllmConfig, builder: Any, layer: Any, step: dict[str,
 
 
 def _attention_state(config: VllmConfig, layer: Any, rows: torch.Tensor, lengths: torch.Tensor) -> Any:
-    """Which of its backend's paths the runner would pick."""
+    """The `AscendAttentionState` that the runner would give this step, which picks the backend's path."""
     from vllm_ascend.attention.attention_v1 import AscendAttentionState as State
 
     if layer.attn_type == AttentionType.ENCODER_ONLY:

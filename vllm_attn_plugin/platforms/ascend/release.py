@@ -33,10 +33,11 @@ def file_has(path: str, text: str) -> bool:
 
 
 def updates_any_backend() -> bool:
-    """Whether a replay gives new lengths to all captured calls. 0.29 and 0.30 ask whose backend it is."""
+    """Whether a replay gives new lengths to every backend's calls. 0.29 and 0.30 do so only for their own."""
     if find_spec("vllm_ascend") is None:
         return True
-    # Only a replay on a device would show it, so the text is read. Text that we do not know counts as no.
+    # Only a replay on a device would show it, so read the source. Source that we do not recognise counts as
+    # no.
     replays_tasks = file_has("worker/v2/aclgraph_utils.py", "if self.graphs[desc].tasks:")
     return replays_tasks and not file_has("utils.py", "use_updatable_graph")
 
@@ -64,13 +65,14 @@ def has_decoder_method(module: ModuleType) -> bool:
 
 
 def takes_span_steps() -> bool:
-    """Whether its backend still has the method at which `ascend_span_steps` diverts a step."""
+    """Whether vllm-ascend's backend still has the method at which `ascend_span_steps` diverts a step."""
     return (module := sys.modules.get(ATTENTION_MODULE)) is None or has_decoder_method(module)
 
 
 def widens_causal_windows() -> bool | None:
     """Whether a row sees one key too many. None if the release does something that we do not know."""
-    if (module := sys.modules.get(ATTENTION_MODULE)) is None:  # not a worker, and each worker looks again
+    # If the backend is not imported, this is not a worker. Assume the fault: each worker checks again.
+    if (module := sys.modules.get(ATTENTION_MODULE)) is None:
         return True
     # A band includes both its ends. Layers with sinks take another path.
     reaches = {_arguments(module, DECODER_METHOD, sinks).get("pre_tokens", 0) for sinks in (False, True)}

@@ -1,4 +1,4 @@
-"""The steps that prefill an image, which vllm-ascend's backend cannot express, run on the plugin's kernel.
+"""Runs the steps that prefill an image on the plugin's kernel, since vllm-ascend's backend has no spans.
 
 The layer, its cache and every other step stay vllm-ascend's.
 """
@@ -27,7 +27,7 @@ Ranges = dict[int, list[tuple[int, int]]]  # by batch row, with inclusive ends
 
 
 def prefills_span(ranges: Ranges, query_lens: Any, key_lens: Any) -> bool:
-    """Whether a row of this step lies in a span. No chunk ends inside one, so a lone row never does."""
+    """Whether this step prefills part of a span. No chunk ends inside one, so a single row never does."""
     return any(
         query_lens[row] > 1 and start < key_lens[row] and end >= key_lens[row] - query_lens[row]
         for row, spans in ranges.items()
@@ -54,7 +54,7 @@ class SpanStep(NamedTuple):
 
 
 def span_step(common: Any, ranges: Ranges, config: VllmConfig, names: list[str]) -> SpanStep | None:
-    """The step for the layers `names`, from their builder's metadata. None if it is right without us."""
+    """The `SpanStep` for the layers `names`, from their builder's metadata. None if it prefills no span."""
     if common.max_query_len == 1 or not any(ranges.values()):
         return None
     starts, key_lens = common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound
@@ -62,7 +62,7 @@ def span_step(common: Any, ranges: Ranges, config: VllmConfig, names: list[str])
         return None
     common = copy(common)  # other builders share it
     common.mm_req_doc_ranges = ranges
-    # The requests after these own only padding.
+    # Drop the requests that vllm-ascend adds to own the padding tokens.
     common.num_reqs = int(starts.numpy()[: common.num_reqs].searchsorted(common.num_actual_tokens))
     state, modules = state_of(config), config.compilation_config.static_forward_context
     routes = ((name, state.span_routes[name]) for name in names if name in state.span_routes)

@@ -23,7 +23,8 @@ class NpuStep(Step):
     _captured: dict[tuple, Lowering] = field(default_factory=dict)
     _replay_arguments: dict[GraphLengths, dict[str, Any]] = field(default_factory=dict)
 
-    # vllm-ascend sizes its collectives by the first, and fuses a matmul with one only if all rows prefill.
+    # vllm-ascend reads these three. It sizes its collectives by `num_actual_tokens`, and fuses a matmul with
+    # a collective only if all rows prefill.
     @property
     def num_actual_tokens(self) -> int:
         return self.batch.num_rows
@@ -41,7 +42,7 @@ class NpuStep(Step):
     ) -> Lowering:
         if self.graph is None:
             return super().lowering(mask, shape, route, others)
-        # What a warm-up lowered would be missing from the graph.
+        # Lower again for the capture: the work of a warm-up's lowering would be missing from the graph.
         kind = (mask.window, shape, torch.npu.is_current_stream_capturing())  # type: ignore[attr-defined]
         if kind not in self._captured:
             batch = replace(self.batch, window=mask.window)
@@ -49,7 +50,7 @@ class NpuStep(Step):
         return self._captured[kind]
 
     def replay_arguments(self, lengths: GraphLengths) -> dict[str, Any]:
-        """Made when the first captured call of this kind asks."""
+        """This step's lengths, as arguments for the captured calls of one kind. Made on first use."""
         if (known := self._replay_arguments.get(lengths)) is None:
             query_lens = self.batch.query_lens
             if len(query_lens) > lengths.sequences or (query_lens != lengths.rows).any():
@@ -63,7 +64,7 @@ class NpuStep(Step):
 
 @dataclass(frozen=True, eq=False)
 class AclGraph:
-    """Hands calls to vllm-ascend, which issues them again before each replay. One for each builder."""
+    """Registers captured calls with vllm-ascend, which reissues them before each replay. One per builder."""
 
     layer_name: str  # any of the builder's layers: they share each step
     tilings: Tilings = field(default_factory=dict)

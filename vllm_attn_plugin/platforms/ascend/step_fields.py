@@ -1,7 +1,8 @@
 """What vllm-ascend's runner knows about a step, but leaves out of the metadata that it hands a builder.
 
-Its model states still keep image spans and DiffusionGemma's phases, and its batch R-SWA's prompt lengths.
-While one prepares a step, we hold those here for our builders, as the fields that vLLM would have filled.
+The runner's model states still keep image spans and DiffusionGemma's phases, and its input batch keeps
+R-SWA's prompt lengths. While a model state prepares a step, we hold those here for our builders, as the
+fields that vLLM would have filled.
 """
 
 from collections.abc import Callable
@@ -47,7 +48,7 @@ _MISSING_FIELDS = (
         lambda model: model.rswa_window is not None,
         "model_config",
         "rswa_prefix_lens",
-        lambda _, batch: batch.seq_lens if batch.is_dummy else batch.prompt_lens,  # a dummy one has none
+        lambda _, batch: batch.seq_lens if batch.is_dummy else batch.prompt_lens,  # a dummy batch has none
     ),
 )
 

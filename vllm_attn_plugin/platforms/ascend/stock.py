@@ -16,7 +16,7 @@ from vllm_attn_plugin.platforms.ascend import release
 from vllm_attn_plugin.visibility.features import Feature
 
 ACCEPT_STOCK = f"set {settings.BACKEND_VARIABLE}=off to accept vllm-ascend's attention"
-# The patches that mend it in place.
+# The names of the patches that mend vllm-ascend's backend in place.
 CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS = (
     "ascend_causal_window",
     "ascend_encoder_window",
@@ -25,10 +25,11 @@ CAUSAL_WINDOW, ENCODER_WINDOW, SPAN_STEPS = (
 IGNORES_SPANS = "vllm-ascend ignores spans"
 
 _FLOAT_CACHE_DTYPES = ("auto", "float16", "bfloat16")
-# vllm-ascend builds these around sparse attention of its own, and picks their dense layers' backend to match.
+# vllm-ascend builds these models around sparse attention of its own, and picks their dense layers' backend to
+# match.
 _OWN_ARCHITECTURES = ("HYV4Flash", "MiniMaxM3Sparse", "Qwen4Exp", "Step5")
 _IGNORED = (Feature.SOFTCAP, Feature.ALIBI, Feature.PREFIX)
-_SPECIAL_HEAD_SIZE = 512  # beyond the inference operator, but vllm-ascend has another route for it
+_SPECIAL_HEAD_SIZE = 512  # too large for the inference operator, but vllm-ascend has another path for it
 _SINK_HEAD_SIZES = (64, 128)
 
 
@@ -41,7 +42,7 @@ def faults(config: VllmConfig, spec: LayerSpec) -> list[StockFault]:
     model, window = config.model_config, spec.mask.window
     if (model.architecture or "").startswith(_OWN_ARCHITECTURES):
         return []
-    if window is not None and window >= model.max_model_len:  # it hides nothing
+    if window is not None and window >= model.max_model_len:  # so long a window hides nothing
         window = None
     found = [StockFault(f"vllm-ascend ignores {each.value}") for each in _IGNORED if each in spec.features]
     return [*found, *(_cached_faults if spec.cached else _encoder_faults)(config, spec, window)]
@@ -61,7 +62,7 @@ def _encoder_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> 
 
 def _cached_faults(config: VllmConfig, spec: LayerSpec, window: int | None) -> Iterator[StockFault]:
     if spec.mask.spans:
-        # The mend runs the plugin's kernel.
+        # The mend runs the plugin's kernel, so any option that only stock supports rules it out.
         is_mendable = release.takes_span_steps() and not any(stock_only_options(config))
         yield StockFault(IGNORES_SPANS, SPAN_STEPS if is_mendable else None)
     if option := next(_other_attention(config, spec), None):
@@ -95,7 +96,7 @@ def _beyond_its_operator(spec: LayerSpec) -> str | None:
 
 def stock_only_options(config: VllmConfig) -> Iterator[str]:
     """Each option in use under which no kernel of the plugin is right."""
-    yield from _replacements(config)
+    yield from _substitute_attention(config)
     yield from _quantised_cache(config)
     yield from context_parallel_options(config)
     if getattr(envs, "VLLM_BATCH_INVARIANT", False):
@@ -110,14 +111,14 @@ def context_parallel_options(config: VllmConfig) -> Iterator[str]:
 
 def _other_attention(config: VllmConfig, spec: LayerSpec) -> Iterator[str]:
     """Each option in use that gives this layer other code than the methods that we mend."""
-    yield from _replacements(config)
+    yield from _substitute_attention(config)
     if spec.cached:
         yield from _quantised_cache(config)
     if release.has_file("attention/context_parallel/attention_cp.py", when_absent=False):
         yield from context_parallel_options(config)
 
 
-def _replacements(config: VllmConfig) -> Iterator[str]:
+def _substitute_attention(config: VllmConfig) -> Iterator[str]:
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     training = extra.get("rl_config", {})
     if release.is_310p():

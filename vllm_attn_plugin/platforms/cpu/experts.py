@@ -28,7 +28,7 @@ class TorchExperts(UnquantizedFusedMoEMethod):
         self.activation_config = ApplyMoEActivationConfig.from_configs(
             self.moe, self.get_fused_moe_quant_config(layer)
         )
-        activate(torch.zeros(2), layer.activation.value, self.activation_config)  # fails before serving
+        activate(torch.zeros(2), layer.activation.value, self.activation_config)  # fail early if unsupported
 
     def forward_native(
         self,
@@ -39,7 +39,7 @@ class TorchExperts(UnquantizedFusedMoEMethod):
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        """The layer runs the shared experts itself, and adds up the ranks' results."""
+        """The weighted sum of this rank's routed experts. The layer adds shared experts and other ranks."""
         if layer.expert_map is not None:  # -1 marks another rank's expert
             topk_ids = layer.expert_map[topk_ids]
         out = torch.zeros_like(x, dtype=torch.float32)
@@ -62,7 +62,7 @@ class TorchExperts(UnquantizedFusedMoEMethod):
 
 
 def activate(x: Tensor, name: str, config: ApplyMoEActivationConfig) -> Tensor:
-    """`name` is a value of vLLM's `MoEActivation`."""
+    """Apply the activation `name`, which is a value of vLLM's `MoEActivation`."""
     if name.endswith("_no_mul"):
         return _ELEMENTWISE[name.removesuffix("_no_mul")](x)
     if name == "swigluoai":

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class CpuPluginPlatform(Platform):
-    """Out of tree rather than `CpuPlatform`, so that vLLM's layers use their plain torch forms."""
+    """Our CPU platform. It is out of tree, not a `CpuPlatform`, so that vLLM's layers use plain torch."""
 
     _enum = PlatformEnum.OOT
     device_name = "cpu"
@@ -34,7 +34,7 @@ class CpuPluginPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
     ) -> str:
-        """The backend of a layer that ours do not serve, which the user must have named."""
+        """The backend that the user named, for a layer that ours do not serve. Without one, it raises."""
         if selected_backend is None:
             raise ValueError(
                 "On the CPU, vllm-attn-plugin serves dense attention, not MLA or sparse layers. "
@@ -60,15 +60,15 @@ class CpuPluginPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's compiled kernels are for CUDA."""
+        """Do nothing: the wheel's compiled kernels are for CUDA."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """`torch.manual_seed`, which vLLM also calls, covers the CPU."""
+        """Do nothing: `torch.manual_seed`, which vLLM also calls, covers the CPU."""
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        """Do nothing: there is only one CPU device."""
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

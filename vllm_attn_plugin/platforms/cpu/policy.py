@@ -38,7 +38,7 @@ class CpuPolicy(Policy):
 
 
 def runner_problems(config: VllmConfig) -> Iterator[Exception]:
-    """What stops the model whatever its attention."""
+    """Yield an error for each thing that stops the model on the CPU, whatever its attention."""
     if problem := compat.unsupported_engine(compat.CPU_RUNNER_API, "serve on the CPU"):
         yield compat.UnsupportedEngineError(problem)
     if config.model_config.is_moe and (config.model_config.quantization or config.lora_config):

@@ -28,7 +28,7 @@ def prepare_prefill_inputs_cpu(
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
-    """Feed prefilling requests their next slice. `next_prefill_tokens` is for drafters alone."""
+    """Feed prefilling requests their next slice. `next_prefill_tokens` is unused: only drafters need it."""
     slots, offsets = _scheduled(idx_mapping, query_start_loc)
     computed, inputs = num_computed_tokens[slots], input_ids[: len(slots)]
     inputs.copy_(

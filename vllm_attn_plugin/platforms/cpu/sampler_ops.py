@@ -15,7 +15,7 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """Noise depends only on a request's seed and position, so its batch never changes a sample."""
+    """Sample a token for each row. Its noise depends on its request's seed and position, never its batch."""
     tokens = torch.from_numpy(logits.float().numpy().argmax(-1))
     temperatures = temperature[expanded_idx_mapping]
     for row in temperatures.nonzero().flatten().tolist():

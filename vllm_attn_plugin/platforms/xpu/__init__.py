@@ -1,1 +1,1 @@
-"""Intel GPUs: vLLM's own XPU platform, with our choice of attention."""
+"""Intel GPUs: vLLM's own XPU platform, with our selection of attention backends."""

@@ -56,7 +56,7 @@ class XpuPolicy(Policy):
         return tuple(dict.fromkeys(lost))
 
     def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
-        """The problems of vLLM's own backends, which its XPU platform never validates."""
+        """Yield the refusals of vLLM's own backends, which its XPU platform never validates."""
         model, kinds = config.model_config, forecast_of(config).kinds
         if model.hf_config.model_type == "deepseek_v41" and not stock.has_xpu_path("deepseek_v41"):
             problem = "This vLLM has no XPU path for DeepSeek V4.1, and the plugin adds none."
@@ -72,7 +72,7 @@ class XpuPolicy(Policy):
             yield from _stock_problems(config, _as_stored(config, kind.spec))
 
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
-        """Judge a stock layer by the backend that vLLM really gave it, if that is not the one foretold."""
+        """Yield the refusals of a stock layer whose real backend is not the one that was forecast."""
         if layer.selection.kernel or layer.drafter or is_sparse(config.model_config):
             return
         spec, given = _as_stored(config, layer.spec), stock.by_name(backend)
@@ -135,7 +135,8 @@ def _slowness(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) 
     """Why a stock backend that is right is slower than `xpu` would be, or None."""
     if backend.runs_python_loop(_shape(spec), spec.features):
         return f"would run a Python loop at head size {spec.head_size}"
-    # Once one layer is ours, a model's hook no longer forces Triton on the others. So all go, or none.
+    # Once one layer is replaced, a model's hook no longer forces Triton on the others. So replace all or
+    # none.
     together = forecast_of(config).specs if stock.hook_forces_triton(config) else []
     if backend.uses_triton and all(map(_runs_fused, together or [spec])):
         return "leaves Intel's fused kernel"
@@ -143,7 +144,10 @@ def _slowness(config: VllmConfig, spec: LayerSpec, backend: stock.StockBackend) 
 
 
 def _runs_fused(spec: LayerSpec) -> bool:
-    """Whether `xpu` has both kernels for it. Without one for decoding, each token costs a tile of rows."""
+    """Whether `xpu` has both prefill and decode kernels for the layer.
+
+    Without a decode kernel, each token costs a whole tile of rows.
+    """
     decodes = not spec.cached or has_decode(_shape(spec), windowed=spec.mask.window is not None)
     return _why_not_xpu(spec) is None and decodes
 
@@ -161,7 +165,10 @@ def _best_kernel(spec: LayerSpec, reason: str) -> tuple[str, str]:
 
 
 def _lost(config: VllmConfig, backend: stock.StockBackend, kernel: str) -> tuple[str, ...]:
-    """What this deployment asks for, `backend` has, and `kernel` lacks. See `engine/builder.py` on graphs."""
+    """The features that this deployment uses, `backend` has, and `kernel` lacks.
+
+    See `engine/backend/builder.py` on graphs.
+    """
     mode = config.compilation_config.cudagraph_mode
     is_set = isinstance(mode, CUDAGraphMode)  # otherwise vLLM's default applies, which has full graphs
     graphs = not config.model_config.enforce_eager and (not is_set or mode.has_full_cudagraphs())

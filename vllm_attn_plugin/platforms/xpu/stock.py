@@ -50,7 +50,7 @@ class StockBackend:
 
 @cache
 def _source(*path: str) -> str:
-    """The text of one of vLLM's files. Only text that we recognise may count as a fix."""
+    """The source of one of vLLM's files. Callers count a fault as fixed only on text that they recognise."""
     return Path(vllm.__path__[0], *path).read_text(encoding="utf-8")
 
 
@@ -102,8 +102,8 @@ def by_name(name: str) -> StockBackend:
 def stock_backend(config: VllmConfig, spec: LayerSpec, selected: str | None) -> StockBackend:
     """The backend that vLLM alone would give this layer, if the user names `selected`.
 
-    This is a forecast, partly from vLLM's text, since `explain` has no XPU.
-    `XpuPolicy.layer_problems` checks it against the backend that each layer really gets.
+    This is a forecast, partly from vLLM's source, since `explain` has no XPU. `XpuPolicy.layer_problems`
+    checks it against the backend that each layer really gets.
     """
     model, is_float32 = config.model_config, spec.dtype == torch.float32
     if cache_format(config, spec).startswith("turboquant_"):

@@ -1,4 +1,4 @@
-"""An engine that predates a feature answers for it as a later one does when the feature is not in use."""
+"""An older vLLM gets the fields of later releases, with the values that mean "not in use"."""
 
 from functools import partial
 from types import ModuleType
@@ -17,10 +17,10 @@ def _add_defaults(class_name: str, defaults: dict[str, Any], module: ModuleType)
 
 PATCH = Patch(
     "absent_fields",
-    purpose="Fields of later vLLM releases read as unused: diffusion, R-SWA and a step's spans",
-    reason="The plugin reads them for every model, and vLLM 0.23 has none of them",
+    purpose="An older vLLM has the fields for diffusion, R-SWA and a step's spans, and they read as unused",
+    reason="The plugin reads those fields for every model, and vLLM 0.23 has none of them",
     scope="Each field that the installed vLLM lacks",
-    exit="With support for vLLM 0.29",
+    exit="Once support for vLLM 0.29 is dropped",
     edits={
         "vllm.config.model": partial(
             _add_defaults, "ModelConfig", {"is_diffusion": False, "rswa_window": None}

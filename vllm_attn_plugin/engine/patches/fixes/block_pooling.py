@@ -16,7 +16,8 @@ _LISTED = "TritonAttentionBackend"
 def _accept_ours(create: Callable[..., type], underlying_attn_backend: Any, *args: Any) -> type:
     if underlying_attn_backend.get_name() not in map(backend_name, ENGINE_KERNELS):
         return create(underlying_attn_backend, *args)
-    # The list is local to that function, but made of the module's names. Ours takes one for this call.
+    # The list of accepted backends is local to `create`, but built from the module's globals. So ours stands
+    # in for one of those during this call.
     module = import_module(_MODULE)
     listed = member(module, _LISTED)
     setattr(module, _LISTED, underlying_attn_backend)
@@ -34,9 +35,10 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "block_pooling",
     purpose="Voxtral Realtime's block-pooled encoder layers run on the plugin's kernels",
-    reason="vLLM accepts only five of its own backends there, though its wrapper needs nothing of them",
+    reason="vLLM accepts only five of its own backends for those layers, though its wrapper needs nothing "
+    "specific to them",
     scope="Voxtral Realtime, on every engine and platform",
-    exit="Once vLLM drops that list",
+    exit="Once vLLM drops its list of accepted backends",
     edits={_MODULE: _edit},
     model_types=("voxtral", "voxtral_realtime"),
 )

@@ -12,7 +12,7 @@ from vllm_attn_plugin.patching.wrapping import member, own_class, wrap
 
 
 class _Guard:
-    """Sits on the scheduler's instance, so it sees what any subclass schedules."""
+    """Fails each request whose image is cut. It wraps the scheduler's instance, so it covers subclasses."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -30,7 +30,7 @@ class _Guard:
             image for request, _ in scheduled for image in _images_at(request, request.num_computed_tokens)
         }
         for request, rows in scheduled if cut else ():
-            # A request that starts inside that image has taken the wrong keys from the prefix cache.
+            # A request that starts inside a cut image fails too: it has got wrong keys from the prefix cache.
             ends = (request.num_computed_tokens - rows, request.num_computed_tokens)
             if any(image in cut for position in ends for image in _images_at(request, position)):
                 self._fail(request)
@@ -45,7 +45,7 @@ class _Guard:
             output = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR)
             batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
             batch.outputs.append(output)
-            if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # which lists every output
+            if (packed := getattr(batch, "packed_logprobs", None)) is not None:  # one entry for each output
                 packed.cu_num_generated_tokens.append(len(packed.logprobs))
         return outputs
 
@@ -64,7 +64,7 @@ class _Guard:
 
 
 def _images_at(request: Any, position: int) -> Iterator[str]:
-    """Those that have tokens of one span on both sides of `position`. Each frame of a video is a span."""
+    """The identifiers of the images and videos whose span `position` cuts. Each video frame is a span."""
     for item in request.mm_features if position < request.num_prompt_tokens else ():
         place = item.mm_position
         if item.modality != "audio" and place.offset < position < place.offset + place.length:
@@ -86,10 +86,10 @@ def _edit(module: ModuleType) -> None:
 
 PATCH = Patch(
     "cut_images",
-    purpose="A request fails if a scheduler cuts one of its images in two. The others go on",
+    purpose="A request fails if a scheduler cuts one of its images in two. Other requests go on",
     reason="A scheduler other than vLLM's may end a prefill chunk inside an image, whose first tokens then "
     "never see its last",
-    scope="To models with image spans, under any subclass of vLLM's scheduler",
+    scope="Models with image spans, under any subclass of vLLM's scheduler",
     exit="Once vLLM checks what a scheduler hands it",
     edits={"vllm.v1.core.sched.scheduler": _edit},
 )

@@ -37,7 +37,7 @@ def _edit_builder(module: ModuleType) -> None:
 
 
 def _edit_layer(module: ModuleType) -> None:
-    # A property, since the constructor both sets the width and warms its kernels up for that width.
+    # Pin the width at 0 with a property, since the constructor both sets it and warms its kernels up for it.
     layer = member(module, "DeepseekV4Attention")
     layer.max_image_tokens = property(lambda self: 0, lambda self, width: None)
 
@@ -45,11 +45,11 @@ def _edit_layer(module: ModuleType) -> None:
 PATCH = Patch(
     "deepseek_v41_images",
     purpose="DeepSeek V4.1's image tokens use the causal window",
-    reason="The engine copied V4 Vision-Exp's rule, in which an image's tokens see one another and reach "
-    "past the window. V4.1 was trained without that. V4 keeps it",
+    reason="vLLM gives V4.1 the rule of V4 Vision-Exp, in which an image's tokens see one another and reach "
+    "past the window. V4.1 was trained without that rule; V4 keeps it",
     scope="Where a V4.1 config with a vision tower declares a multimodal prefix (vLLM 0.30), on every "
     "platform",
-    exit="With support for vLLM 0.30",
+    exit="Once support for vLLM 0.30 is dropped",
     edits={
         "vllm.transformers_utils.configs.deepseek_v41": _edit_config,
         "vllm.v1.attention.backends.mla.sparse_swa": _edit_builder,

@@ -20,13 +20,15 @@ _CONVERTS = r"sc_embeds\[decode_slots\] = .*\.to\(sc_embeds\.dtype\)"
 def _needed(module: ModuleType) -> bool:
     if current_platform.is_cuda_alike() or not hasattr(module, _STEP):
         return False
-    # The step takes some thirty tensors, so its text is read. The patch is harmless where it is not needed.
+    # Read the source, since a call would need some thirty tensors. The patch is harmless where it is not
+    # needed.
     return not re.search(_CONVERTS, inspect.getsource(getattr(module, _STEP)))
 
 
 def _in_state_dtype(step: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     call = inspect.signature(step).bind(*args, **kwargs)
-    # The embeddings are multiplied by this last. A scalar would take their dtype; a vector gives its own.
+    # The embeddings are multiplied by `normalizer` last. As a scalar it would take their dtype; as a vector
+    # it gives the product its own.
     call.arguments["normalizer"] = call.arguments["normalizer"].to(call.arguments["sc_embeds"]).reshape(1)
     return step(*call.args, **call.kwargs)
 
@@ -41,7 +43,7 @@ PATCH = Patch(
     reason="The sampler assigns half-precision embeddings into a float32 buffer. Compiled code converts "
     "them; eager torch raises",
     scope="Off CUDA and ROCm, where the sampler's step never consults the buffer's dtype (vLLM 0.30)",
-    exit="With support for vLLM 0.30",
+    exit="Once support for vLLM 0.30 is dropped",
     edits={MODULE: _edit},
     needed=_needed,
     model_types=MODEL_TYPES,

@@ -31,9 +31,10 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "diffusion_gemma_eager",
     purpose="DiffusionGemma's sampler runs eagerly off CUDA",
-    reason="The model compiles them whatever the compilation mode, and the compiler fails on them on XPU",
+    reason="The model compiles its sampler's functions whatever the compilation mode, and on XPU the "
+    "compiler fails on them",
     scope="Off CUDA and ROCm, where the model's module has compiled functions (vLLM 0.30 to 0.34)",
-    exit="With support for vLLM 0.34",
+    exit="Once support for vLLM 0.34 is dropped",
     edits={MODULE: _edit},
     needed=_needed,
     model_types=MODEL_TYPES,

@@ -15,7 +15,7 @@ def _hit_outside_images(
     lookup: Callable[..., tuple], window: int, request: Any, *args: Any, **kwargs: Any
 ) -> tuple:
     hit = lookup(request, *args, **kwargs)
-    # From the last, since a shortened hit can end inside an earlier image.
+    # Start from the last image, since a shortened hit can end inside an earlier one.
     for place in (item.mm_position for item in reversed(request.mm_features)):
         if place.offset < hit[1] < place.offset + place.length and place.length > window:
             hit = cache_hit_up_to(lookup, request, place.offset)
@@ -39,9 +39,10 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "long_span_cache_hits",
     purpose="A prefix-cache hit never ends inside an image longer than the window",
-    reason="For a sliding layer, a hit brings back only the last window of keys. The rest of such an "
-    "image sees keys before those, and would read blocks that are not there",
-    scope="To models whose config keeps such spans (Gemma 3's rule on our backends), on every engine",
+    reason="For a sliding layer, a hit brings back only the last window of keys. The rest of a long image "
+    "sees earlier keys too, and would read blocks that are not there",
+    scope="Models whose config keeps spans longer than the window (Gemma 3's rule on our backends), on every "
+    "engine",
     exit="Once the engine's cache manager knows about spans",
     edits={"vllm.v1.core.sched.scheduler": _edit},
 )

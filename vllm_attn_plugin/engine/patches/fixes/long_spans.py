@@ -38,12 +38,12 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "long_spans",
     purpose="The V2 model runner keeps image spans longer than the window",
-    reason="The engine discards such a span unless the model, or its config, says that the backend will "
-    "deal with it. The V2 model runner discards it even then, so Gemma 4's large images turn "
+    reason="vLLM discards a span longer than the window unless the model, or its config, says that the "
+    "backend will deal with it. The V2 model runner discards it even then, so Gemma 4's large images turn "
     "causal",
-    scope="Where that runner's `compute_mm_prefix_ranges` cannot be told (before vLLM 0.33), on every "
-    "platform",
-    exit="With support for vLLM 0.32",
+    scope="Where the V2 runner's `compute_mm_prefix_ranges` has no option to keep them (before vLLM 0.33), "
+    "on every platform",
+    exit="Once support for vLLM 0.32 is dropped",
     edits={"vllm.v1.worker.gpu.model_states.default": _edit},
     needed=_needed,
 )

@@ -27,11 +27,11 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "oversized_images",
     purpose="A request whose image can never fit in a chunk is refused, not left waiting",
-    reason="The engine admits an item by its number of embeddings, but schedules it whole, markers "
-    "included, within the token budget and `long_prefill_token_threshold`. One that falls between "
-    "waits for ever. Start-up validation covers the usual image; a request can still ask for a "
+    reason="vLLM admits an image by its number of embeddings, but must schedule it whole, markers included, "
+    "within the token budget and `long_prefill_token_threshold`. An image that passes the first test and not "
+    "the second waits for ever. Start-up validation covers the usual image; a request can still bring a "
     "larger one",
-    scope="To models with image spans, on every engine and platform",
+    scope="Models with image spans, on every engine and platform",
     exit="Once the engine's input validation makes this check",
     edits={"vllm.v1.engine.input_processor": _edit},
 )

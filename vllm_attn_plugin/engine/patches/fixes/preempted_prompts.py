@@ -9,12 +9,13 @@ from vllm_attn_plugin.engine.audit.forecast import has_bidirectional_prompt
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, own_class, wrap
 
-# The scheduler's last say on how many of a request's tokens a step computes, up to 0.35 and from 0.36.
+# The scheduler's method that has the last word on how many of a request's tokens a step computes: its name up
+# to vLLM 0.35, and from 0.36.
 _OLDER_METHOD, _METHOD = "_reserve_prefill_lookahead", "_clip_prefill_chunk_end"
 
 
 def _as_first_computed(allow: Callable[..., int], request: Any, computed: int, offered: int) -> int:
-    """The prompt in one step, and then one token in each."""
+    """Limit a step to what the first run computed: the prompt in one step, then one token in each."""
     return allow(request, computed, min(offered, max(request.num_prompt_tokens - computed, 1)))
 
 
@@ -36,7 +37,7 @@ PATCH = Patch(
     purpose="After a preemption, a bidirectional prompt is recomputed alone, and its answer token by token",
     reason="vLLM runs such a model with no causal mask, and recomputes prompt and answer in one step. The "
     "prompt then sees the answer",
-    scope="To text models whose prompt is bidirectional, such as HRM-Text, on every platform",
+    scope="Text models whose prompt is bidirectional, such as HRM-Text, on every platform",
     exit="Once vLLM gives such layers the prompt's length",
     edits={"vllm.v1.core.sched.scheduler": _edit},
 )

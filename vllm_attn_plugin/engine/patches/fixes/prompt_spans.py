@@ -9,7 +9,7 @@ from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
-_SPANS = "_vllm_attn_plugin_prompt_spans"  # on a model state, by the request's slot
+_SPANS = "_vllm_attn_plugin_prompt_spans"  # an attribute of a model state: spans by request slot
 _step_spans: ContextVar[dict[int, list] | None] = ContextVar("prompt_spans", default=None)
 
 
@@ -19,7 +19,7 @@ def _add(add_request: Callable[..., None], state: Any, req_index: int, new_req_d
         return
     prompt = new_req_data.prompt_token_ids or new_req_data.prompt_embeds
     spans = [(0, len(prompt) - 1)]  # vLLM's ranges include their end
-    if hasattr(state, "mm_prefix_ranges"):  # where it keeps them itself
+    if hasattr(state, "mm_prefix_ranges"):  # this model state keeps each request's spans itself
         state.mm_prefix_ranges = state.mm_prefix_ranges or {}
         state.mm_prefix_ranges[new_req_data.req_id] = spans
     else:
@@ -54,9 +54,9 @@ def edit_model_state(module: ModuleType) -> None:
 PATCH = Patch(
     "prompt_spans",
     purpose="A model whose whole prompt is bidirectional, such as PaliGemma, gets it as one span",
-    reason="vLLM makes spans of images alone",
+    reason="vLLM makes spans only of images",
     scope="The V2 model runner, on every platform",
-    exit="Once vLLM knows such prompts",
+    exit="Once vLLM makes a span of a bidirectional prompt",
     edits={"vllm.v1.worker.gpu.model_states.default": edit_model_state},
-    skippable=False,  # its mend is `bidirectional_prompt`
+    skippable=False,  # skip the mend `bidirectional_prompt` instead
 )

@@ -11,7 +11,7 @@ _METHOD = "_try_schedule_encoder_inputs"
 
 
 def _needed(module: ModuleType) -> bool:
-    """Offer 4 tokens to a request that is 2 tokens into a cached image of 8."""
+    """Whether the scheduler cuts an image: offer 4 tokens to a request 2 tokens into a cached image of 8."""
     place = SimpleNamespace(offset=0, length=8, get_num_embeds=lambda: 8)
     image = SimpleNamespace(mm_position=place, identifier="")
     scheduler = SimpleNamespace(
@@ -25,7 +25,7 @@ def _needed(module: ModuleType) -> bool:
         return (
             schedule(scheduler, SimpleNamespace(has_encoder_inputs=True, mm_features=[image]), 2, 4, 8)[1] > 0
         )
-    except AttributeError:  # it got past the roll-back, to state that this probe lacks
+    except AttributeError:  # it did not roll the chunk back, and reached state that this stand-in lacks
         return True
 
 
@@ -57,8 +57,8 @@ PATCH = Patch(
     reason="Even with `disable_chunked_mm_input`, the scheduler cuts an image whose embeddings are "
     "cached (it was sent before, or its request was preempted), and one that the chunk starts on "
     "or inside. The tokens before the cut then never see those after it",
-    scope="To models with image spans, where the scheduler makes such a cut (before vLLM 0.34)",
-    exit="With support for vLLM 0.33",
+    scope="Models with image spans, where the scheduler makes such a cut (before vLLM 0.34)",
+    exit="Once support for vLLM 0.33 is dropped",
     edits={"vllm.v1.core.sched.scheduler": _edit},
     needed=_needed,
 )

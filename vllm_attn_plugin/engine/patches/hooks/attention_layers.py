@@ -25,7 +25,7 @@ def _construct(init: Callable[..., None], layer: Any, *args: Any, **kwargs: Any)
 def _mark_tower(
     mark: Callable[..., Any], model: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any
 ) -> Iterator[None]:
-    # With `targets`, the context spans the text model's construction too.
+    # With `targets`, the context also covers the text model's construction, so it marks no tower.
     with (
         mark(model, vllm_config, *args, **kwargs),
         lifecycle.building_tower(vllm_config, kwargs.get("targets") is None),
@@ -45,7 +45,8 @@ def _edit_interfaces(module: ModuleType) -> None:
 PATCH = Patch(
     "attention_layers",
     purpose="Each layer is compared with the model's reference, mended, and given a backend of its own",
-    reason="vLLM builds some layers without an option of their model, and picks a backend by a few options",
+    reason="vLLM builds some layers without an option that their model asks for, and selects a backend by "
+    "only a few of a layer's options",
     scope="Every platform",
     exit="Once plugins get a hook on a layer's construction",
     edits={

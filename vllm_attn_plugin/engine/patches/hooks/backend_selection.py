@@ -1,4 +1,4 @@
-"""vLLM's selector gets our backend for each layer that was selected for one of our kernels."""
+"""vLLM's selector returns our backend for each layer whose selection is one of our kernels."""
 
 from collections.abc import Callable
 from types import ModuleType

@@ -16,7 +16,7 @@ def _allocate(allocate: Callable[..., None], wrapper: Any, *args: Any, **kwargs:
 
 
 def _extend(extend: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    """Probe an extensible cache only now, since it had no memory when it was allocated."""
+    """Extend the cache, then probe. An extensible cache has no memory when it is first allocated."""
     extend(wrapper, *args, **kwargs)
     lifecycle.cache_ready(wrapper.worker)
 
@@ -31,7 +31,7 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "correction_probe",
     purpose="A stock layer that the plugin mends in place is probed on the device before it serves. On an "
-    "untested release, so is each kind of layer that it replaces or mends",
+    "untested release, so is each kind of layer that the plugin replaces or mends",
     reason="A vendor's change could turn a mend into a fault, and nothing would say so",
     scope="Every platform",
     exit="Once plugins get a hook after the cache is allocated",

@@ -45,8 +45,8 @@ def _add_member(name: str, path: str) -> None:
 PATCH = Patch(
     "backend_names",
     purpose="The `PLUGIN_*` backends are in vLLM's enum, and survive pickling",
-    reason="Before 0.32 the enum is closed. A spawned process unpickles a backend's name before it loads "
-    "plugins",
+    reason="Before vLLM 0.32 the enum is closed. A spawned process unpickles a backend's name before it "
+    "loads plugins",
     scope="Every platform",
     exit="Once vLLM pickles a registered backend by name",
     edits={"vllm.v1.attention.backends.registry": lambda module: _register_all()},

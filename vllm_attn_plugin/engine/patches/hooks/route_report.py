@@ -10,7 +10,8 @@ from vllm_attn_plugin.engine.report.metrics import publish
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
-# API servers can call any method of an engine core by its name, so the core gets one.
+# API servers can call any method of an engine core by name, so the core gets a method that returns the
+# metrics.
 _MEASUREMENTS = "vllm_attn_plugin_samples"
 
 
@@ -34,7 +35,7 @@ async def _publish(supported_tasks: Callable[..., Awaitable], client: Any) -> An
 
 
 def _edit_core(module: ModuleType) -> None:
-    # A new process loads plugins inside `__init__`, so that itself cannot be wrapped in time.
+    # A new process loads plugins inside `EngineCore.__init__`, which is too late to wrap `__init__` itself.
     wrap(member(module, "EngineCore"), "_initialize_kv_caches", _report)
 
 
@@ -46,7 +47,8 @@ def _edit_client(module: ModuleType) -> None:
 PATCH = Patch(
     "route_report",
     purpose="Start-up logs the routes that really run, and `/metrics` counts them",
-    reason="Only workers know their routes, and vLLM gives a plugin no way from them to the API server",
+    reason="Only workers know their routes, and vLLM gives a plugin no channel from the workers to the API "
+    "server",
     scope="Every platform",
     exit="Once workers can report a plugin's metrics",
     edits={"vllm.v1.engine.core": _edit_core, "vllm.v1.engine.core_client": _edit_client},

@@ -25,7 +25,8 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "start_up",
     purpose="The configuration is checked, and adjusted to the model's rule, before weights load",
-    reason="Only a platform can check a configuration, and only after the model has forced a stock backend",
+    reason="vLLM lets only a platform check a configuration, and only after the model has forced a stock "
+    "backend",
     scope="Every platform",
     exit="Once general plugins get a hook on the configuration",
     edits={"vllm.config.vllm": _edit},

@@ -16,7 +16,7 @@ def _edit(envs: ModuleType) -> None:
 PATCH = Patch(
     "variables",
     purpose="vLLM knows the plugin's variables",
-    reason="vLLM takes each for a mistyped variable of its own",
+    reason="vLLM treats each of the plugin's variables as a misspelling of one of its own",
     scope="Every platform, even when the plugin is off",
     exit="Once plugins can declare variables",
     edits={"vllm.envs": _edit},

@@ -10,6 +10,6 @@ ORDER = (
     "ascend_causal_window",
     "ascend_encoder_window",
     "ascend_sink_drafts",
-    "ascend_span_steps",  # after the other wrappers of attention, which its steps bypass
+    "ascend_span_steps",  # after the other wrappers of attention, which image steps must bypass
     "deepseek_v4_images",
 )

@@ -13,7 +13,7 @@ _FACTORS = "calc_split_factor"
 
 
 def _factors(factors: Callable[[list[int]], list[float]], num_list: list[int]) -> list[float]:
-    """A part's size is `whole // factor`, so no factor may have been rounded up."""
+    """vllm-ascend's split factors, with none rounded up: a part's size is `whole // factor`."""
     return [
         nextafter(factor, 0) if size and factor > Fraction(sum(num_list), size) else factor
         for size, factor in zip(num_list, factors(num_list), strict=True)
@@ -30,7 +30,7 @@ PATCH = Patch(
     purpose="A sliding layer with keys of 192 and values of 128, as in MiMo-V2-Flash, gets its cache",
     reason="vllm-ascend divides the cache by a ratio that is rounded up, and then finds it a byte short",
     scope="Layers whose keys and values differ in size, under vllm-ascend",
-    exit="Once it divides in whole numbers",
+    exit="Once vllm-ascend divides in whole numbers",
     edits={"vllm_ascend.utils": lambda module: wrap(module, _FACTORS, _factors, ["num_list"])},
     needed=_loses_a_byte,
 )

@@ -24,7 +24,8 @@ def _init(
     **kwargs: Any,
 ) -> None:
     init(impl, num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window, *args, **kwargs)
-    # From the layer's window, not the impl's, which a later release may have lowered by itself.
+    # Use the constructor's argument, not the impl's attribute, which a later release may have lowered by
+    # itself.
     setattr(impl, _REACH, sliding_window and sliding_window - 1)
 
 
@@ -38,9 +39,9 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """A graph's capture passes through here too, and its replays keep what was captured."""
+    """Call `attend` with a window of W - 1. A graph's capture passes through here, so replays keep it."""
     window, reach = impl.sliding_window, getattr(impl, _REACH, None)
-    # Its bidirectional and diffusion paths subtract the 1 themselves.
+    # vllm-ascend's bidirectional and diffusion paths subtract the 1 themselves.
     if reach and attn_metadata.causal and getattr(attn_metadata, "diffusion_causal", None) is None:
         impl.sliding_window = reach
     try:
@@ -58,10 +59,10 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     stock.CAUSAL_WINDOW,
     purpose="A causal window of W keys shows W keys on vllm-ascend's own backend",
-    reason="It passes W as the reach of a band that includes both its ends, so each row sees one key too "
-    "many, which may lie in a block that was freed",
-    scope="Causal windows, drafters' too, where a probe of vllm-ascend finds the fault",
-    exit="Once it passes W - 1",
+    reason="vllm-ascend passes W as the reach of a band that includes both its ends, so each row sees one "
+    "key too many, which may lie in a block that was freed",
+    scope="Causal windows, drafters' too, where the installed vllm-ascend has the fault",
+    exit="Once vllm-ascend passes W - 1",
     edits={release.ATTENTION_MODULE: _edit},
     needed=lambda module: bool(release.widens_causal_windows()),
 )

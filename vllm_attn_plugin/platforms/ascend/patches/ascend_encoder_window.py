@@ -22,7 +22,7 @@ def _attend(
     attn_metadata: Any,
     output: torch.Tensor,
 ) -> torch.Tensor:
-    """Its own call, with a band."""
+    """Make vllm-ascend's own call to its operator, but with a band mask for the window."""
     if impl.sliding_window is None:
         return attend(impl, query, key, value, attn_metadata, output)
     ends = attn_metadata.actual_seq_lengths_q
@@ -60,9 +60,9 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     stock.ENCODER_WINDOW,
     purpose="An encoder's window holds on vllm-ascend's own backend",
-    reason="It calls its operator with no mask, so each row sees the whole sequence",
-    scope="Encoders with a window, such as ModernBERT, where a probe of vllm-ascend finds the fault",
-    exit="Once it passes the band",
+    reason="vllm-ascend calls its operator with no mask, so each row sees the whole sequence",
+    scope="Encoders with a window, such as ModernBERT, where the installed vllm-ascend has the fault",
+    exit="Once vllm-ascend passes the band",
     edits={release.ATTENTION_MODULE: _edit},
     needed=lambda module: bool(release.drops_encoder_windows()),
 )

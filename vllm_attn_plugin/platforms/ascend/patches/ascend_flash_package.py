@@ -14,7 +14,8 @@ _PICKS, _ARGUMENT = "_validate_flash_attn_npu_3", "has_softcap"
 
 
 def _needed(platform: ModuleType) -> bool:
-    # That backend cannot be called without a device, so its text is read for the argument of PyPI's build.
+    # The flash backend cannot be called without a device, so look in its source for the argument that PyPI's
+    # build takes.
     is_fixed = release.file_has("attention/flash_attention_v3.py", " softcap=softcap,")
     return hasattr(platform, _PICKS) and not is_fixed
 
@@ -36,8 +37,9 @@ def _edit(platform: ModuleType) -> None:
 
 PATCH = Patch(
     "ascend_flash_package",
-    purpose="Qwen3 starts with speculation, though flash-attn-npu from PyPI is installed for a soft cap",
-    reason="vllm-ascend then picks its own flash backend, which passes an argument that this build lacks",
+    purpose="Qwen3 starts with speculation even if PyPI's flash-attn-npu, which soft caps need, is installed",
+    reason="With flash-attn-npu installed, vllm-ascend picks its own flash backend, which passes an argument "
+    "that PyPI's build lacks",
     scope="vllm-ascend 0.35, where it would pick that backend and the package lacks `has_softcap`",
     exit="Once vllm-ascend checks the package's build",
     edits={"vllm_ascend.platform": _edit},

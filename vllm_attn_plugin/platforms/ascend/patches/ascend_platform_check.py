@@ -24,10 +24,10 @@ PATCH = Patch(
     purpose="`--attention-backend PLUGIN_*` is kept, and the graph mode and block size suit our layers "
     "(`ascend_config`). A checkpoint's C8 cache is refused where it would be wrong "
     "(`ascend_quantised_cache`). Those two names can be skipped",
-    reason="vllm-ascend resets the flag, sets up compilation before it asks backends about graphs, and reads "
-    "a checkpoint's quantisation only after the plugin's own check",
+    reason="vllm-ascend resets `--attention-backend`, sets up compilation before it asks backends about "
+    "graphs, and reads a checkpoint's quantisation only after the plugin's own check",
     scope="vllm-ascend",
-    exit="Once it keeps a registered backend's name, and asks backends first",
+    exit="Once vllm-ascend keeps a registered backend's name, and asks backends first",
     edits={"vllm.platforms": _edit},
     skippable=False,
 )

@@ -20,7 +20,7 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The two states differ only in the lengths that this path passes."""
+    """Relabel a decoding step that has drafts as `ChunkedPrefill`. That changes only the lengths passed."""
     state = attn_metadata.attn_state
     if (
         impl.sinks is not None
@@ -39,10 +39,10 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "ascend_sink_drafts",
     purpose="gpt-oss starts with speculation and full graphs on vllm-ascend's own backend",
-    reason="With sinks, it gives each request one row in any step that is labelled as decoding. The warm-up "
-    "before a capture has that label and several rows, so the lengths fall short of the query",
+    reason="With sinks, vllm-ascend gives each request one row in any step that is labelled as decoding. The "
+    "warm-up before a capture has that label and several rows, so the lengths fall short of the query",
     scope="Layers with sinks, under speculation",
-    exit="Once that path passes the step's own lengths",
+    exit="Once vllm-ascend's path for sinks passes the step's own lengths",
     edits={release.ATTENTION_MODULE: _edit},
     needed=release.has_decoder_method,
 )

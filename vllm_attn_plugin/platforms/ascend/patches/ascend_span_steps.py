@@ -23,7 +23,8 @@ def _make_builder(
     device: torch.device,
 ) -> None:
     init(builder, kv_cache_spec, layer_names, vllm_config, device)
-    route_span_steps(vllm_config, layer_names, device)  # one for memory profiling precedes `before_cache`
+    # The builder for memory profiling is made before `before_cache` runs.
+    route_span_steps(vllm_config, layer_names, device)
     if _has_span_steps(builder):
         step_fields.require(vllm_config)
 
@@ -44,7 +45,7 @@ def _build(
     # A drafter that shares this builder calls it while no ranges are held.
     ranges = step_fields.current_fields.get({}).get(step_fields.SPANS.field)
     if ranges and _has_span_steps(builder):
-        # Gemma 4 clears the attribute of this name for its full layers.
+        # Store the step as `mm_prefix_range`, because Gemma 4 clears that attribute for its full layers.
         metadata.mm_prefix_range = span_step(
             common_attn_metadata, ranges, builder.vllm_config, builder.layer_names
         )
@@ -81,8 +82,8 @@ PATCH = Patch(
     stock.SPAN_STEPS,
     purpose="An image's tokens see one another on vllm-ascend's own backend: the steps that prefill one run "
     "on the plugin's kernel, and never in a full graph",
-    reason="It runs an image as causal",
+    reason="vllm-ascend runs an image as causal",
     scope="Models with image spans. Decoding and drafters stay as they are",
-    exit="Once it takes spans",
+    exit="Once vllm-ascend's backend supports spans",
     edits={release.ATTENTION_MODULE: _edit},
 )

@@ -27,7 +27,8 @@ def _make_state(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     layers = state.vllm_config.compilation_config.static_forward_context.values()
     is_ours = any(isinstance(getattr(layer, "impl", None), RoutedImpl) for layer in layers)
     needed = needed_by(state.model_config)
-    # Other patches give the spans to vllm-ascend's own backends. If there are none, `require` tells them.
+    # Stock layers need the spans too, through other patches. If the model state keeps no spans, those patches
+    # refuse the model in `require`.
     if needed and (is_ours or (SPANS in needed and hasattr(state, SPANS.source))):
         for each in needed:
             member(state, each.source)
@@ -52,8 +53,9 @@ def _prepare(
 PATCH = Patch(
     "ascend_step_fields",
     purpose="Image spans, causal flags and prompt lengths reach the metadata builders",
-    reason="vllm-ascend's runner knows them, but leaves them out of the metadata that it gives a builder",
-    scope="Models with image spans under vllm-ascend; the others only on the plugin's backends",
+    reason="vllm-ascend's runner knows a step's spans, causal flags and prompt lengths, but leaves them out "
+    "of the metadata that it gives a builder",
+    scope="Under vllm-ascend: spans on any backend; flags and prompt lengths only on the plugin's backends",
     exit="Once the runner fills those fields",
     edits={STATES_MODULE: _edit},
 )

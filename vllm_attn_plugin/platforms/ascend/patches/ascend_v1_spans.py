@@ -1,4 +1,4 @@
-"""vllm-ascend's V1 runner hands a step's spans to the builders, as its V2 runner is made to."""
+"""vllm-ascend's V1 runner hands a step's spans to the builders, as `ascend_step_fields` makes V2 do."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -27,7 +27,7 @@ def _ranges(runner: Any, num_reqs: int) -> Ranges:
 
 
 def _images(request: Any) -> list[tuple[int, int]]:
-    """The runner's own list also has audio, which is causal."""
+    """The spans of a request's images and videos. The runner's own list also has audio, which is causal."""
     places = (item.mm_position for item in request.mm_features if item.modality in ("image", "video"))
     return [span for place in places for span in place.extract_embeds_range()]
 
@@ -63,7 +63,10 @@ def _choose_graph(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Under speculation, it takes a chunk that is as long as a draft for decoding."""
+    """Keep a step that prefills a span out of decode graphs.
+
+    Under speculation, the runner mistakes a prefill chunk that is as long as a draft for decoding.
+    """
     if runner.speculative_config and kwargs.get("force_uniform_decode") is None and _has_only_spans(runner):
         key_lens = runner.input_batch.num_computed_tokens_cpu[:num_reqs] + num_scheduled_tokens_np[:num_reqs]
         if prefills_span(_ranges(runner, num_reqs), num_scheduled_tokens_np, key_lens):
@@ -82,10 +85,12 @@ def _edit(module: ModuleType) -> None:
 PATCH = Patch(
     "ascend_v1_spans",
     purpose="Image spans reach the builders under vllm-ascend's V1 runner, and never a full graph",
-    reason="It lists them only after the builders have run, and counts audio among them",
-    scope="Models with image spans, on releases that have that runner (vllm-ascend 0.23 to 0.30)",
-    exit="With support for those releases",
-    # The package stands first, because a release without that runner has lost nothing.
+    reason="vllm-ascend's V1 runner lists the spans only after the builders have run, and counts audio among "
+    "them",
+    scope="Models with image spans, on releases that have the V1 runner (vllm-ascend 0.23 to 0.30)",
+    exit="Once support for vllm-ascend 0.30 is dropped",
+    # The package is listed first, so that a release without the V1 runner is not reported as having lost a
+    # module.
     edits={"vllm_ascend": lambda package: None, "vllm_ascend.worker.model_runner_v1": _edit},
     needed=lambda package: release.has_file("worker/model_runner_v1.py"),
 )

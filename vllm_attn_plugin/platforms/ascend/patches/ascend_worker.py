@@ -32,8 +32,8 @@ PATCH = Patch(
     "ascend_worker",
     purpose="The self-check runs outside sleep mode's pools, and flash-attn-npu opens its cards before any "
     "worker measures its memory",
-    reason="Inside a pool the check would stop start-up, and a sleep would discard the kernel's mask. "
-    "flash-attn-npu's first masked call takes memory on every visible card",
+    reason="Inside one of sleep mode's pools the self-check would stop start-up, and a sleep would discard "
+    "the kernel's mask. flash-attn-npu's first masked call takes memory on every visible card",
     scope="The plugin's kernels under vllm-ascend",
     exit="Once plugins get hooks on a worker's start-up",
     edits={"vllm.v1.worker.worker_base": _edit},

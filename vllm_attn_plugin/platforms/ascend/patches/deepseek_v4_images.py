@@ -1,4 +1,4 @@
-"""DeepSeek V4 Vision-Exp: vllm-ascend's sparse attention is given the image spans that it waits for."""
+"""DeepSeek V4 Vision-Exp: vllm-ascend's sparse attention gets the image spans that its builder expects."""
 
 from collections.abc import Callable
 from copy import copy
@@ -14,7 +14,7 @@ _PADDING = "mm_prefix_span_leading_pad_modulus"
 
 
 def _make_state(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """vllm-ascend's model notes the padding on its config. vLLM looks for it on the model."""
+    """Copy the padding from the config, where vllm-ascend notes it, to the model, where vLLM looks for it."""
     state = make(*args, **kwargs)
     if deepseek_v4.has_images(state.model_config) and not hasattr(state.model, _PADDING):
         setattr(state.model, _PADDING, member(state.model_config.hf_config, _PADDING))
@@ -34,7 +34,7 @@ def _build(
     is_v2 = getattr(builder.vllm_config, "use_v2_model_runner", True)
     if is_v2 and deepseek_v4.has_images(builder.model_config) and common.mm_req_doc_ranges is None:
         step_fields.require(builder.vllm_config)
-        # A drafter's steps have none. Without any, the builder keeps its plain window, which is faster.
+        # A drafter's steps have no spans. Without any, the builder keeps its plain window, which is faster.
         if spans := _in_this_step(step_fields.current_fields.get({}).get(step_fields.SPANS.field), common):
             common = copy(common)  # other builders share it
             common.mm_req_doc_ranges = spans
@@ -42,7 +42,7 @@ def _build(
 
 
 def _in_this_step(spans: dict[int, list[tuple[int, int]]] | None, common: Any) -> dict[int, list]:
-    """Both ends of a span are included."""
+    """The spans that overlap this step's tokens, by batch row. Both ends of a span are included."""
     kept = {}
     for row, ranges in (spans or {}).items():
         if ranges:

@@ -49,7 +49,7 @@ def _forward_core(
 
 
 def _convolve(convolution: Any, tokens: Tensor, tail: Tensor) -> Tensor:
-    """The causal depthwise convolution, continuing from `tail`, which it moves on."""
+    """Apply the causal depthwise convolution after the tokens in `tail`, and update `tail` in place."""
     weight = convolution.weight.flatten(1).float()
     history = torch.cat([tail.float(), tokens.T.float()], 1)
     tail.copy_(history[:, -tail.shape[1] :])
@@ -70,9 +70,9 @@ def _heads(layer: Any, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> Tensor:
-    """For each token: decay `state`, `[heads, value, key]`, correct it towards the value, and read it.
+    """For each token: decay `state`, `[heads, value, key]`, update it towards the value, and read it.
 
-    A chunk's corrections depend on one another linearly, so one triangular solve finds them all.
+    A chunk's updates depend on one another linearly, so one triangular solve finds them all.
     """
     memory, outs = state.float(), []
     chunks = (tensor.split(CHUNK, 1) for tensor in (query, key, value, log_decay[..., None], beta[..., None]))
@@ -81,11 +81,11 @@ def delta_rule(
         between = (total - total.mT).tril().exp().tril()  # the decay from each token to each later one
         since_start = total.exp()
         errors = rate * (v - since_start * (k @ memory.mT))
-        mends = torch.linalg.solve_triangular(
+        updates = torch.linalg.solve_triangular(
             rate * (k @ k.mT) * between, errors, upper=False, unitriangular=True
         )
-        outs.append(since_start * (q @ memory.mT) + (q @ k.mT * between) @ mends)
-        memory = since_start[:, -1:] * memory + (mends * between[:, -1, :, None]).mT @ k
+        outs.append(since_start * (q @ memory.mT) + (q @ k.mT * between) @ updates)
+        memory = since_start[:, -1:] * memory + (updates * between[:, -1, :, None]).mT @ k
     state.copy_(memory)
     return torch.cat(outs, 1)
 
@@ -93,7 +93,7 @@ def delta_rule(
 PATCH = Patch(
     "cpu_gated_delta_net",
     purpose="Gated DeltaNet layers run in torch",
-    reason="vLLM's forms need Triton or C++ operators",
+    reason="vLLM's implementations need Triton or C++ operators",
     scope="The CPU platform",
     exit="Once vLLM's PyPI wheel has CPU kernels",
     edits={"vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn": _edit},

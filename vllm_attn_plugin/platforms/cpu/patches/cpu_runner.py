@@ -1,4 +1,4 @@
-"""The CPU runner's operators are ours, and it can ask how much memory is free."""
+"""The CPU runner gets our torch operators, and a way to ask how much memory is free."""
 
 from types import ModuleType
 from typing import Any
@@ -27,7 +27,8 @@ def _edit_torch(accelerator: ModuleType) -> None:
 PATCH = Patch(
     "cpu_runner",
     purpose="The CPU runner's bookkeeping and sampling run in torch",
-    reason="The PyPI wheel lacks their C++ operators, and torch knows no free memory without an accelerator",
+    reason="vLLM's PyPI wheel lacks the runner's C++ operators, and torch cannot report free memory without "
+    "an accelerator",
     scope="The CPU platform",
     exit="Once vLLM's PyPI wheel has CPU kernels",
     edits={"vllm._cpu_ops": _edit_operators, "torch.accelerator": _edit_torch},

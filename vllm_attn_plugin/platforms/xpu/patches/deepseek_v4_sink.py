@@ -48,11 +48,12 @@ def _edit_layer(module: ModuleType) -> None:
 PATCH = Patch(
     "deepseek_v4_sink",
     purpose="DeepSeek V4 keeps its attention sink on XPU",
-    reason="vLLM loads the sink, and its XPU kernel has no place for it. Every layer's output is too large",
+    reason="vLLM loads the sink, but its XPU kernel has no argument for it, so every layer's output is too "
+    "large",
     scope="XPU, where vLLM's sparse MLA kernel takes no sink (0.30)",
-    exit="With support for the last vLLM whose kernel takes none",
+    exit="Once every supported vLLM's kernel takes a sink",
     edits={
-        "vllm.v1.attention.ops.xpu_mla_sparse": lambda kernel: None,  # only examined: V3.2 shares it
+        "vllm.v1.attention.ops.xpu_mla_sparse": lambda kernel: None,  # not edited, as V3.2 shares it
         "vllm.models.deepseek_v4.xpu.xpu_sparse_decode_fp8": _edit_caller,
         "vllm.models.deepseek_v4.xpu.xpu_sparse": _edit_layer,
     },

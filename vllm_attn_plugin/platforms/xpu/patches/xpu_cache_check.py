@@ -1,4 +1,4 @@
-"""A cache that Intel's kernels would misread is found as vLLM binds it."""
+"""Checks each cache as vLLM binds it to a layer, and finds one that Intel's kernels would misread."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -17,7 +17,7 @@ from vllm_attn_plugin.patching.wrapping import member, wrap
 def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor) -> None:
     impl: Any = getattr(layer, "impl", None)
     route = getattr(impl, "route", None)
-    # A step that needs less than the whole route may still run on the kernel that was asked for.
+    # Check the kernel that was asked for: even after a fallback, simple steps may still run on it.
     if route is not None and route.asked.checks_tensors:
         key, value = impl.split_cache(kv_cache)
         if cause := route.asked.unsupported_tensors(key, value, impl.sinks, impl.spec.dtype):
@@ -36,7 +36,7 @@ def _bind_checked(bind: Callable[..., None], layer: Any, kv_cache: torch.Tensor)
 
 
 def _is_stock_flash(layer: Any) -> bool:
-    """Whether a stock backend runs Intel's kernel for this layer. One that we do not know may."""
+    """Whether a stock backend runs Intel's kernel for this layer. An unknown backend is assumed to."""
     from vllm.model_executor.layers.attention import Attention
 
     from vllm_attn_plugin.platforms.xpu.stock import KNOWN
