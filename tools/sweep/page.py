@@ -13,7 +13,7 @@ MEANINGS = {
     "matches": "Its layers match its reference, and it gives transformers' answers. So does vLLM alone",
     "mended": "vLLM builds other attention. With the named mends it gives transformers' answers",
     "refused": "Start-up ends in the named refusal",
-    "disputed": "The references disagree. [model-rules.md](model-rules.md) says which we follow, and why",
+    "disputed": "The references disagree. [model-rules.md](../model-rules.md) says which we follow, and why",
     "unchecked": "Its layers could not be compared, and start-up says so",
     "not run": "The sweep could not run it on the CPU. That says nothing about an accelerator",
     "differs": "It differs and nothing says so. This is a bug in the plugin",

@@ -53,6 +53,6 @@ PATCH = Patch(
     purpose="Diffusion calls that the stock backend cannot serve run on the plugin's kernels",
     reason="vllm-omni has no slot for a new backend",
     scope="vllm-omni",
-    exit="Once it lets a plugin register a backend",
+    exit="Once vllm-omni lets a plugin register a backend",
     edits={"vllm_omni.platforms": _edit},
 )

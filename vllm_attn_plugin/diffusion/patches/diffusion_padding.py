@@ -104,7 +104,7 @@ PATCH = Patch(
     reason="Their attention accepts a padding mask and never passes it on, so a prompt's image depends on "
     "the length of its negative prompt, or of another reference image",
     scope="Those models in vllm-omni, on every platform. A batch without padding runs as before",
-    exit="Once they pass their masks on",
+    exit="Once those models pass their masks on",
     edits={
         f"{_MODELS}.z_image.z_image_transformer": partial(_edit, "ZImage"),
         f"{_MODELS}.omnigen2.omnigen2_transformer": partial(_edit, "OmniGen2"),

@@ -22,7 +22,7 @@ class IpexKernel(Kernel):
     lacks: ClassVar[dict[Feature, str]] = {
         **NOT_PIECES,
         Feature.SINKS: "IPEX's operator has no such argument",
-        Feature.ALIBI: "IPEX's operator refuses the slopes",
+        Feature.ALIBI: "IPEX's operator rejects the slopes",
         Feature.FP8: "IPEX's operator ignores the scales",
         Feature.VALUE_SIZE: "IPEX's operator has one head size",
     }

@@ -23,7 +23,10 @@ def pages_of(table, first_key, key_end, C: tl.constexpr):
 
 @triton.jit
 def load_tile(cache, pages, first_key, key_end, wanted, H: tl.constexpr, C: tl.constexpr):
-    """Keys that are not `wanted` come as zeros. None wants all, and no wanted key is beyond `key_end`."""
+    """Load one tile of keys or values.
+
+    Keys that are not `wanted` come as zeros. None wants all, and no wanted key is beyond `key_end`.
+    """
     address, page_stride, stride = cache
     if C.page != 0:  # a compile-time stride saves registers
         stride = H.stride

@@ -28,7 +28,9 @@ def attend_tile(
     scale, softcap, sinks, alibi_slopes, k_scale, v_scale, scales_on_device, device_k_scale, device_v_scale,
     C: tl.constexpr,
 ):  # fmt: skip
-    """The grid is work items times a band of KV heads, then splits, then bands.
+    """Attention for one tile of rows, over its share of the keys.
+
+    The grid is work items times a band of KV heads, then splits, then bands.
 
     `keys` holds key lengths, or for packed keys (`C.page` 0) their starts. `causal`, `window` and `prefix`
     hold for all sequences, or are negative if each has its own. `causals` are bytes, `-causal` apart.
@@ -93,7 +95,7 @@ def attend_tile(
 
 @triton.jit
 def _empty_state(sinks, heads, C: tl.constexpr):
-    """A sink is a key with no value, which the first split sees before any other."""
+    """The softmax's state before any key. A sink is a key with no value, which the first split sees first."""
     top, total = tl.full([C.rows], NO_SCORE, tl.float32), tl.full([C.rows], 0, tl.float32)
     if sinks is not None:
         sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + heads).to(tl.float32) * LOG2_E, -float("inf"))

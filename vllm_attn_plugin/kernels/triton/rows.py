@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def tokens_and_heads(rows, place, C: tl.constexpr):
-    """Rows beyond the sequence's last repeat its last token."""
+    """Each row's token and head. Rows beyond the sequence's last repeat its last token."""
     tile, kv_head, _, query_len = place
     pairs = tile * C.rows + rows
     return tl.minimum(pairs // C.group, query_len - 1), kv_head * C.group + pairs % C.group

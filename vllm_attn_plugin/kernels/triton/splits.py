@@ -13,7 +13,10 @@ from vllm_attn_plugin.kernels.triton.rows import live_rows, store_result
 
 @triton.jit
 def contribute(out, result, log_total, partials, arrivals, used, place, C: tl.constexpr):
-    """`partials` holds every program's rows, then their log-sum-exps. `arrivals` returns to zero."""
+    """Store this split's result. The last split to arrive merges them all into `out`.
+
+    `partials` holds every program's rows, then their log-sum-exps. `arrivals` returns to zero.
+    """
     unit, splits = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(1)
     log_totals = partials + tl.num_programs(0) * tl.num_programs(2) * splits * (C.rows * C.v.padded)
     first = unit * splits * C.rows

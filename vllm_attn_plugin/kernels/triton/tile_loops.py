@@ -128,7 +128,7 @@ def overflowed(state, C: tl.constexpr):
 
 @triton.jit
 def _first_key(step, order, C: tl.constexpr):
-    """Steps pass over the whole tiles, and over the gap between the prefix and the interval."""
+    """The first key of a masked step. Steps skip the whole tiles, and the gap after the prefix."""
     _, _, first_whole, whole_count, prefix_tiles, gap = order
     tile = tl.where(step < first_whole, step, step + whole_count)
     return tl.where(tile < prefix_tiles, tile, tile + gap) * C.keys
