@@ -47,6 +47,7 @@ test-compat: $(OLDER:%=.venv-%/.installed) setup ## Older vLLMs, vllm-ascend, vl
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
 	.venv-0.35/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/engine/test_images.py
 	.venv-0.35/bin/pytest $(IN_PARALLEL) --platform ascend $(ON_ASCEND)
+	.venv-0.35/bin/pytest -q --kernel ascend tests/cli/test_verify_stock.py
 	.venv-0.35/bin/pytest -q --platform xpu tests/platforms/xpu
 	.venv-0.32/bin/pytest $(IN_PARALLEL) tests/diffusion/omni
 	.venv-0.32/bin/pytest $(IN_PARALLEL) --kernel ascend tests/diffusion/omni

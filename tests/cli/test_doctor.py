@@ -26,7 +26,7 @@ def test_a_healthy_host(cli):
         True,
         False,
     )
-    assert (data["patches"]["cpu_runner"]["active"], data["patches"]["ascend_config"]["active"]) == (
+    assert (data["patches"]["cpu_runner"]["active"], data["patches"]["ascend_worker"]["active"]) == (
         True,
         False,
     )

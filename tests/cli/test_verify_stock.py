@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -30,6 +31,8 @@ def stock(kernel, tmp_path, pytestconfig):
 
 @pytest.mark.only_on("ascend")
 def test_vllm_ascend_widens_a_window(stock, tmp_path):
+    if not metadata.version("vllm").startswith("0.35."):
+        pytest.skip("the vllm-ascend here is for vLLM 0.35; `make test-compat` runs this")
     tiny_models.mistral(tmp_path / "model", window=128)
     out = stock(tmp_path / "model")
     assert "layer 0, row 130 saw keys 2..130; the model asks for 3..130" in out

@@ -8,10 +8,10 @@ import transformers
 
 pytest.importorskip("vllm")
 
-from tests import soak
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, assert_generates_like, engine, generate, token_prompts
 from tests.support.server import CHAT_MODEL, serve
+from tools import soak
 from vllm_attn_plugin import __version__
 
 FLAG = "--attention-backend=PLUGIN_TORCH"

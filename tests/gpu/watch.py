@@ -43,7 +43,7 @@ def _note_full_graph(manager, batch):
 
 
 _after(JITFunction, "_do_compile", _note_program)
-_after(PluginImpl, "settle", _note_self_check)
+_after(PluginImpl, "run_self_check", _note_self_check)
 _after(CudaGraphManager, "run_fullgraph", _note_full_graph)
 _after(torch.cuda.CUDAGraph, "replay", lambda graph: _counts.update(["piecewise"]))
 

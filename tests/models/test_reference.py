@@ -11,6 +11,7 @@ import torch
 from tests.support import checkpoints
 from vllm_attn_plugin.models import reader
 from vllm_attn_plugin.models.checkpoint import Checkpoint
+from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
 
 transformers = pytest.importorskip("transformers")
@@ -161,7 +162,10 @@ def test_a_checkpoint_that_vllm_reads_into_a_class_of_its_own(architecture, coun
     config = vllms_class.from_dict(dict(fields))
     monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, config.model_type, vllms_class)
     reading = read_config(fields, engine_config=config).renumbered(config.num_hidden_layers)
-    layers = {index: reading.counterpart(f"layers.{index}.attn", config.head_dim, False) for index in windows}
+    layers = {
+        index: reading.counterpart(LayerId(Component.TEXT, index), config.head_dim, False)
+        for index in windows
+    }
     assert {index: layer.spec.mask.window for index, layer in layers.items()} == windows
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.support import checkpoints
 from tests.support.remote_code import SCALES_QUERIES, add_code
 from vllm_attn_plugin.models.checkpoint import Checkpoint
+from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.reader import read_reference
 from vllm_attn_plugin.models.spec import MaskRule
 
@@ -112,7 +113,7 @@ def test_what_cannot_be_followed_is_unread(read, edits, problem):
 def test_a_layer_that_was_not_seen_borrows_no_other_layers_rule(read):
     skips = "        if self.layer_idx == 1:\n            return hidden_states, None\n"
     reading = read({BEFORE_ROTATION: skips + BEFORE_ROTATION})
-    found = [reading.counterpart(f"layers.{index}.attn", 64, False) for index in (0, 1)]
+    found = [reading.counterpart(LayerId(Component.TEXT, index), 64, False) for index in (0, 1)]
     assert [layer is not None for layer in found] == [True, False]
 
 
