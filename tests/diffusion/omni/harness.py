@@ -59,7 +59,7 @@ class Omni:
     def kernels_of(layer):
         """Those of ours that have run this layer."""
         own = layer.attention.layer
-        kernels = {route.kernel for route in own.model.routes if route.layer == own.name}
+        kernels = {route.kernel for route in own.shared.rows if route.layer == own.name}
         return {kernel for kernel in kernels if not kernel.startswith("stock:")}
 
     def start(self, kernel=None, *, strict=False, platform=None, auto=False, mindie=False):

@@ -102,9 +102,7 @@ def test_two_ulysses_ranks_denoise_as_one_on_the_reference(
         kernels = set() if auto else {engine_kernel}
         assert all(omni.kernels_of(layer) == kernels for layer in pipeline.layers)
         if not auto:  # each rank had half of the heads
-            assert any(
-                "1/1 heads" in route.kind for route in pipeline.layers[0].attention.layer.shared.routes
-            )
+            assert any("1/1 heads" in route.kind for route in pipeline.layers[0].attention.layer.shared.rows)
 
     in_worker(work, 2, ulysses_degree=2)
 

@@ -18,7 +18,7 @@ def server(layer):
     return layer.attention.kernel.name if module == OURS else module.removeprefix(f"{STOCK}.")
 
 
-def test_auto_takes_the_devices_kernel(omni, engine_kernel):
+def test_auto_replaces_the_devices_kernel(omni, engine_kernel):
     omni.start(engine_kernel, auto=True, strict=True)
     assert server(omni.layer()) == engine_kernel
     inputs, spans = random_inputs(1, 8, 8), [[(3, 6)]]

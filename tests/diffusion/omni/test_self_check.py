@@ -23,7 +23,7 @@ def test_a_right_kernel_is_checked_once_before_any_forward(served, monkeypatch):
     with torch.device("meta"):  # as vllm-omni builds a model that it will shard
         layer = served.layer()
     assert layer.attention.layer.shared.routes.self_check.passed
-    monkeypatch.setattr(self_check, "Trial", lambda *args, **kwargs: pytest.fail("checked again"))
+    monkeypatch.setattr(self_check, "KernelCheck", lambda *args, **kwargs: pytest.fail("checked again"))
     assert is_right(served)
     keep = torch.arange(8)[None] % 2 == 0  # causal rows that share keys, which takes pages
     inputs = random_inputs(1, 8, 8)

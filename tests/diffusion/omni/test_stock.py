@@ -69,7 +69,7 @@ def stock(request, omni, engine_kernel, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_auto_takes_only_what_stock_cannot_serve(omni, stock, engine_kernel, name):
+def test_auto_replaces_only_what_stock_cannot_serve(omni, stock, engine_kernel, name):
     options, visible, taken_from = CALLS[name]
     inputs = random_inputs(1 if visible is DOCUMENTS else 2, LENGTH, LENGTH)
     wanted, is_taken = expected(*inputs, visible), stock.name in taken_from.split()
@@ -115,7 +115,7 @@ def test_causal_rows_sit_at_the_end_of_their_masked_keys(omni, stock):
 
 
 @pytest.mark.only_on("xpu")
-def test_a_head_size_that_intel_did_not_compile_is_taken(omni):
+def test_a_head_size_that_intel_did_not_compile_is_replaced(omni):
     omni.start("xpu", auto=True, strict=True)
     inputs = random_inputs(1, LENGTH, LENGTH, head_size=192)
     assert_matches(omni.attend(inputs), expected(*inputs))

@@ -61,12 +61,12 @@ def test_hybrid_encoder(tmp_path, monkeypatch):
             assert min(pooling.embedding_errors(llm, PADDED, reference)) > 2 * close
 
 
-def test_gemma2_whose_layers_are_taken(tmp_path, monkeypatch):
+def test_gemma2_whose_layers_are_replaced(tmp_path, monkeypatch):
     """`test_graphs.py` replays it."""
     allow_float16(monkeypatch)
     reference = tiny_models.gemma2(tmp_path)
     with engine(tmp_path, "auto", max_num_batched_tokens=100) as llm:
-        assert backends(llm) == ["AscendImpl"] * 2
+        assert backends(llm) == ["NpuAscendImpl"] * 2
         assert worst(generate(llm, PADDED, 3), reference) < CLOSE
     monkeypatch.setenv(settings.SKIP_VARIABLE, "all")
     with engine(tmp_path, "auto") as llm:
@@ -88,7 +88,7 @@ def test_mimo_whose_values_are_narrower_than_its_keys(tmp_path):
     """The model itself names one of vLLM's backends for CUDA."""
     reference = models.mimo(tmp_path)
     with engine(tmp_path, "auto", **full_graphs(4)) as llm, replaying(2):
-        assert backends(llm) == ["AscendImpl"] * 2
+        assert backends(llm) == ["NpuAscendImpl"] * 2
         assert worst(generate(llm, PADDED, 3), reference) < CLOSE
 
 

@@ -11,20 +11,20 @@ from vllm_attn_plugin.engine.state import state_of
 
 
 @pytest.mark.parametrize("build", [tiny_models.gemma3, tiny_models.modernbert])
-def test_corrected_layers_pass_and_leave_the_cache_empty(tmp_path, build):
+def test_mended_layers_pass_and_leave_the_cache_empty(tmp_path, build):
     build(tmp_path)
     with engine(tmp_path, "auto", dtype="bfloat16", max_model_len=300) as llm:
         config = llm.llm_engine.vllm_config
         state, layers = state_of(config), config.compilation_config.static_forward_context
-        corrected = [name for name, built in state.layers.items() if built.selection.mends]
-        assert corrected and state.self_check.probed == dict.fromkeys(corrected, True)
+        mended = [name for name, built in state.layers.items() if built.selection.mends]
+        assert mended and state.probed == dict.fromkeys(mended, True)
         (results,) = llm.collective_rpc(probe_model)
         assert [(result.verdict, result.text) for result in results] == [("passed", "")] * len(layers)
         # Block 0 takes the warm-up's writes.
         assert not any(part[1:].any() for layer in layers.values() for part in layer.kv_cache)
 
 
-def test_a_correction_that_no_longer_fits_the_operator_stops_start_up(tmp_path, monkeypatch):
+def test_a_mend_that_no_longer_fits_the_operator_stops_start_up(tmp_path, monkeypatch):
     tiny_models.mistral(tmp_path)
     sabotage(monkeypatch, "ascend", "window one key too wide")
     said = (

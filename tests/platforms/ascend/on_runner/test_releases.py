@@ -44,7 +44,7 @@ def install(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("changes", "taken_by", "is_corrected"),
+    ("changes", "taken_by", "is_mended"),
     [
         ({}, None, True),
         (FIXED_DECODER | FIXED_SINKS | FIXED_ENCODER, None, False),
@@ -57,16 +57,16 @@ def install(monkeypatch):
     [(WINDOWED, ascend_causal_window.PATCH), (checkpoints.MODERNBERT, ascend_encoder_window.PATCH)],
     ids=["decoder", "encoder"],
 )
-def test_a_window_is_corrected_only_where_the_fault_is_found(
-    configure, install, model, patch, changes, taken_by, is_corrected
+def test_a_window_is_mended_only_where_the_fault_is_found(
+    configure, install, model, patch, changes, taken_by, is_mended
 ):
     config = configure(model)
-    assert patch.needed(install(changes)) == is_corrected
+    assert patch.needed(install(changes)) == is_mended
     windowed = max(selected_again(config), key=lambda each: len(each.stock_faults))
-    assert (windowed.kernel, windowed.mends) == (taken_by, (patch.name,) * is_corrected)
+    assert (windowed.kernel, windowed.mends) == (taken_by, (patch.name,) * is_mended)
 
 
-def test_a_release_that_fixed_only_one_path_is_not_corrected_twice(configure, install):
+def test_a_release_that_fixed_only_one_path_is_not_mended_twice(configure, install):
     config = configure(WINDOWED)
     assert not ascend_causal_window.PATCH.needed(install(FIXED_DECODER))
     assert selected_again(config)[0].kernel == "ascend"

@@ -72,7 +72,7 @@ def test_the_platform_stays_vllm_ascends_and_its_subclasses_are_known(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "corrections"),
+    ("model", "options", "mends"),
     [
         (PLAIN, {}, [()]),
         (PLAIN, {"speculative_config": NGRAM}, [()]),
@@ -92,7 +92,7 @@ def test_the_platform_stays_vllm_ascends_and_its_subclasses_are_known(monkeypatc
         (checkpoints.GEMMA4, {}, [(SPAN_STEPS, CAUSAL_WINDOW), ()]),
     ],
 )
-def test_auto_leaves_to_stock_what_is_right_or_can_be_corrected(configure, model, options, mends):
+def test_auto_leaves_to_stock_what_is_right_or_can_be_mended(configure, model, options, mends):
     config = configure(model, **options)
     assert backend_of(config) == STOCK
     assert sorted(each.mends for each in selections(config)) == sorted(mends)
@@ -112,7 +112,7 @@ def test_auto_leaves_to_stock_what_is_right_or_can_be_corrected(configure, model
         (checkpoints.GPT_OSS, {}, "sinks, except in bfloat16"),
     ],
 )
-def test_auto_takes_what_stock_cannot_do_but_never_from_a_drafter(configure, model, options, reason):
+def test_auto_replaces_what_stock_cannot_do_but_never_from_a_drafter(configure, model, options, reason):
     config = configure(model, **options)
     assert backend_of(config) == OURS
     assert any(reason in fault for each in selections(config) for fault in each.stock_faults)
@@ -125,20 +125,20 @@ def test_explain_foretells_start_up(configure):
 
 @newer_vllm
 @pytest.mark.parametrize("model", [ZAYA, DOMYN], ids=["hybrid_sliding", "window_sizes"])
-def test_a_window_is_corrected_however_the_checkpoint_states_it(configure, model, tmp_path, monkeypatch):
+def test_a_window_is_mended_however_the_checkpoint_states_it(configure, model, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm.model_executor.models.zaya.ZayaSparseMoeBlock", Silent)
     config = configure(model, dtype="bfloat16")
     layers = build_layers(config, tmp_path)
     assert [each.selection.mends for each in layers] == [(), (CAUSAL_WINDOW,)] * 2
 
 
-def test_a_drafters_window_is_corrected_but_it_gets_no_spans(configure):
+def test_a_drafters_window_is_mended_but_it_gets_no_spans(configure):
     drafters = selected_again(configure(checkpoints.GEMMA3), drafter=True)
     assert sorted(each.mends for each in drafters) == [(), (CAUSAL_WINDOW,)]
 
 
 @newer_vllm
-def test_auto_takes_a_hybrid_encoder_from_a_release_that_predates_them(configure, monkeypatch, tmp_path):
+def test_auto_replaces_a_hybrid_encoder_from_a_release_that_predates_them(configure, monkeypatch, tmp_path):
     monkeypatch.setattr(release.resources, "files", lambda package: tmp_path)
     assert "bidirectional layers as causal" in select_model(configure(checkpoints.QWEN3_5, **POOLING)).reason
 
@@ -167,7 +167,7 @@ def test_the_flag_outlives_the_reset_and_the_trip_to_a_worker(configure, name):
 
 
 @pytest.mark.parametrize("asked", [{}, {"cudagraph_mode": "FULL"}, {"cudagraph_mode": "FULL_DECODE_ONLY"}])
-def test_corrections_keep_the_graph_mode_except_that_an_image_is_never_replayed(configure, asked):
+def test_mends_keep_the_graph_mode_except_that_an_image_is_never_replayed(configure, asked):
     plain, windowed, images = (
         configure(model, compilation_config=dict(asked)).compilation_config.cudagraph_mode
         for model in (PLAIN, WINDOWED, checkpoints.GEMMA3)
@@ -191,7 +191,7 @@ def test_a_kernel_that_cannot_replay_stays_out_of_graphs_and_says_so(configure, 
     assert {each.lost for each in selections(config)} == {("full graphs",)}
 
 
-def test_a_taken_layer_keeps_full_graphs_only_where_the_runner_would_update_its_calls(configure):
+def test_a_replaced_layer_keeps_full_graphs_only_where_the_runner_would_update_its_calls(configure):
     config = configure(CAPPED)
     assert config.compilation_config.cudagraph_mode.has_full_cudagraphs() != HAS_V1_RUNNER
     assert {each.lost for each in selections(config)} == {("full graphs",) * HAS_V1_RUNNER}
@@ -224,7 +224,7 @@ ONE_KEY_HEAD = {"num_key_value_heads": 1}
 
 
 @pytest.mark.parametrize(("options", "named"), OTHER_ATTENTION + SHARDING * HAS_V1_RUNNER)
-def test_a_window_is_refused_under_options_that_bypass_its_correction(configure, options, named):
+def test_a_window_is_refused_under_options_that_bypass_its_mend(configure, options, named):
     with pytest.raises(
         NotImplementedError, match=f"not honour a window with {named}.*SKIP=ascend_stock_fault"
     ):

@@ -82,11 +82,11 @@ def test_images(name, method, tmp_path, monkeypatch):
     assert max(error(model, *each, spans=False) for each in zip(requests, outputs, strict=True)) > 2 * CLOSE
 
 
-def test_a_taken_model_leaves_its_drafter_with_stock(tmp_path, monkeypatch):
+def test_a_replaced_model_leaves_its_drafter_with_stock(tmp_path, monkeypatch):
     """In float16, stock's operator takes no sinks."""
     reference, drafter = models.gpt_oss(tmp_path, monkeypatch), models.eagle(tmp_path / "drafter")
     with engine(tmp_path, "auto", speculative_config=drafter, **OPTIONS) as llm:
-        assert backends(llm) == ["AscendImpl", "AscendImpl", release.IMPL]
+        assert backends(llm) == ["NpuAscendImpl", "NpuAscendImpl", release.IMPL]
         assert worst(generate(llm, token_prompts(5, 40), 4), reference) < 2 * CLOSE
 
 

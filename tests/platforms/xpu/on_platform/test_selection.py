@@ -98,7 +98,7 @@ def needs_newest_wheel():
     ],
     ids=lambda value: value.get("model_type", "") if isinstance(value, dict) else value,
 )
-def test_what_auto_takes_and_leaves(configure, checkpoint, options, backend, reason):
+def test_what_auto_replaces_and_leaves(configure, checkpoint, options, backend, reason):
     needs_newest_wheel()
     config = configure(checkpoint, **options)
     assert reason in select_model(config).reason
