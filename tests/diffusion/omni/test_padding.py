@@ -13,6 +13,14 @@ from tests.diffusion.omni.harness import on_ranks
 from tests.diffusion.omni.pipelines import DTYPE, WIDTH, Pipeline, noise
 
 
+@pytest.fixture(autouse=True)
+def plain_norms(monkeypatch):
+    """The Ascend stand-in has attention's operators alone."""
+    from vllm_omni.diffusion.layers.norm import RMSNorm
+
+    monkeypatch.setattr(RMSNorm, "forward_npu", RMSNorm.forward_native)
+
+
 class ZImage(Pipeline):
     def build(self, config):
         from vllm_omni.diffusion.models.z_image.z_image_transformer import ZImageTransformer2DModel
