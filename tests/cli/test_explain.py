@@ -149,3 +149,28 @@ def test_a_fallback_and_its_cause(explain, kernel, monkeypatch):
     assert f"the {kernel} kernel cannot run all of this rule: it lacks soft cap" in layers["reason"]
     monkeypatch.setenv(settings.STRICT_VARIABLE, "1")
     assert "Strict mode forbids" in explain(capped, "--json", "--dtype", "bfloat16").data["error"]
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+QWEN3 = checkpoints.checkpoint("Qwen3ForCausalLM", "qwen3", head_dim=128, rope_theta=1e6, rope_scaling=YARN)
+
+
+@pytest.mark.parametrize(("platform", "found"), [("ascend", [("rotation", "mended")]), ("xpu", [])])
+def test_a_vendors_rotation_is_known_without_its_package(explain, platform, found):
+    data = explain(QWEN3, "--platform", platform, "--json").data
+    assert [(each["name"], each["outcome"]) for each in data["findings"]] == found
+    assert "positions" in data["compared"]
+
+
+def test_what_is_left_to_verify_is_listed(explain):
+    data = explain(checkpoints.GEMMA4, "--json").data
+    assert {"window", "positions"} <= set(data["compared"])
+    assert data["not_compared"] == ["towers", "projections and norms"]
+    assert "left to `vllm-attn verify --model`: linear attention" in explain(checkpoints.QWEN3_5).out
+
+
+def test_far_positions_are_measured_in_the_arithmetic_that_serves(explain):
+    fields = {"head_dim": 64, "max_position_embeddings": 2**20, "dtype": "bfloat16", "pad_token_id": 0}
+    data = explain(checkpoints.checkpoint("Llama4ForCausalLM", "llama4_text", **fields), "--json").data
+    assert data.get("findings") == [], data
+    assert "positions" in data["compared"]

@@ -1,7 +1,5 @@
 """Models that vLLM alone builds wrongly match transformers, and stop matching once their mend is skipped."""
 
-from functools import partial
-
 import pytest
 import torch
 import transformers
@@ -9,15 +7,11 @@ import transformers
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, engine, generate, generation_error, prompt_error, token_prompts
 from tests.support.pooling import embedding_errors, mean_pooling
-from tests.support.tiny_models import DECODER_SHAPE, SHAPE
+from tests.support.remote_code import add_code
+from tests.support.tiny_models import SHAPE, tiny
 from vllm_attn_plugin import settings
 
 pytest.importorskip("vllm")
-
-
-def tiny(architecture, shape=DECODER_SHAPE, **fields):
-    model_class = getattr(transformers, architecture)
-    return partial(tiny_models.save, model_class, model_class.config_class(**shape | fields))
 
 
 QWEN3 = tiny("Qwen3ForCausalLM", use_sliding_window=True, sliding_window=16, max_window_layers=1)
@@ -146,3 +140,17 @@ def test_a_preempted_answer_stays_out_of_its_bidirectional_prompt(tmp_path):
     types = torch.tensor([[1] * 20 + [0] * 24])
     errors = [generation_error(output, reference, token_type_ids=types) for output in outputs]
     assert max(errors) < TOLERANCE["float32"]
+
+
+def test_a_remote_embedder_that_passes_a_mask_of_zeros_is_bidirectional(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    tiny("Qwen2Model")(tmp_path)
+    rotation = "        cos, sin = position_embeddings\n"
+    zeros = "        attention_mask = hidden_states.new_zeros(1, 1, 1, hidden_states.shape[1])\n"
+    add_code(tmp_path, "Qwen2", {rotation: zeros + rotation})
+    reference = transformers.AutoModel.from_pretrained(
+        tmp_path, trust_remote_code=True, attn_implementation="eager"
+    )
+    with engine(tmp_path, trust_remote_code=True, **mean_pooling()) as llm:
+        assert ("direction", "mended") in findings(llm)
+        assert max(embedding_errors(llm, token_prompts(70, 9), reference)) < 1e-4

@@ -184,6 +184,36 @@ def encoder(folder, **options):
     return engine.outcome(outputs, embedding_gaps, model, mask=wrong)
 
 
+def mended_positions(folder):
+    """vLLM drops Ministral 3's scaling of far queries, and has no rotation beyond the trained length."""
+    os.environ |= {"VLLM_GPU_SYNC_CHECK": "error", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    build = tiny_models.tiny("Ministral3ForCausalLM", rope_parameters=rope | {"llama_4_scaling_beta": 0.2})
+    model, engine = build(folder), Engine(folder, compilation=COMPILED)
+    wrong = models.changed(model, folder, rope_parameters=rope | {"llama_4_scaling_beta": 0.0})
+    return engine.outcome(engine.converse(), greedy_gaps, model, positions=wrong)
+
+
+def dynamic_encoder(folder):
+    """Each sequence is rotated by its own length, in compiled graphs."""
+    from vllm.config import PoolerConfig
+
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
+    fields = {"max_position_embeddings": 512, "pad_token_id": 0}
+    kinds = ("full_attention", "sliding_attention")
+    build = tiny_models.tiny(
+        "ModernBertModel", tiny_models.SHAPE, **fields, rope_parameters={kind: dict(rope) for kind in kinds}
+    )
+    model = build(folder)
+    pooling = {"runner": "pooling", "pooler_config": PoolerConfig(task="token_embed")}
+    engine = Engine(folder, COMPILED, max_num_batched_tokens=models.LONGEST, **pooling)
+    requests = [{"prompt_token_ids": tokens(count)} for count in LENGTHS]
+    outputs = engine.llm.encode(requests, pooling_task="token_embed", use_tqdm=False)
+    outputs += engine.llm.encode(requests[:4], pooling_task="token_embed", use_tqdm=False)
+    wrong = models.changed(model, folder, max_position_embeddings=models.LONGEST)
+    return engine.outcome(outputs, embedding_gaps, model, positions=wrong)
+
+
 def diffusion_gemma(folder):
     """One denoising step of given canvases, in a batch where other requests prefill and write answers."""
     model, canvas = models.diffusion_gemma(folder), tokens(models.CANVAS)
@@ -253,6 +283,8 @@ SCENARIOS = {
     "served": served,
     "compiled": compiled,
     "compiled_encoder": partial(encoder, compilation=COMPILED),
+    "mended_positions": mended_positions,
+    "dynamic_encoder": dynamic_encoder,
     "gemma4_images": partial(images, tiny_models.gemma4, "<image_soft_token>", {"image": 2, "video": 0}),
     "gemma3_images_ngram": partial(images, tiny_models.gemma3, "<start_of_image>", {"image": 2}, **NGRAM),
     "full_graphs": partial(

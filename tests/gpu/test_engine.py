@@ -27,6 +27,8 @@ LOSSY = {"bfloat16": 0.05, "fp8": 0.005}
 GRAPHS = dict.fromkeys(SCENARIOS, ("NONE FULL_DECODE_ONLY", {"uniform"})) | {
     "compiled": ("VLLM_COMPILE FULL_AND_PIECEWISE", {"uniform", "piecewise"}),
     "compiled_encoder": ("VLLM_COMPILE PIECEWISE", {"piecewise"}),
+    "mended_positions": ("VLLM_COMPILE FULL_AND_PIECEWISE", {"uniform", "piecewise"}),
+    "dynamic_encoder": ("VLLM_COMPILE PIECEWISE", {"piecewise"}),
     "full_graphs": ("NONE FULL", {"mixed"}),
     "draft_model": ("NONE FULL_DECODE_ONLY", {"uniform", "drafter"}),
     "eager_encoder": ("NONE NONE", set()),
@@ -74,7 +76,7 @@ def test_answers_are_those_of_transformers_and_not_of_a_wrong_model(outcome):
     measure, allowed = ("mean", LOSSY[outcome["name"]]) if outcome["name"] in LOSSY else ("max", 1e-3)
     assert outcome["serving"]["kernels"] == ["triton"]
     assert outcome["error"][measure] < allowed
-    assert "mask" in outcome["controls"]
+    assert {"mask", "positions"} & outcome["controls"].keys()
     for control in outcome["controls"].values():
         assert control[measure] > 4 * allowed
 

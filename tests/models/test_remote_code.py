@@ -9,8 +9,9 @@ from tests.support.remote_code import SCALES_QUERIES, add_code
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.reader import read_reference
-from vllm_attn_plugin.models.spec import MaskRule
+from vllm_attn_plugin.models.spec import Direction, MaskRule
 
+CAUSAL, BIDIRECTIONAL = Direction.CAUSAL, Direction.BIDIRECTIONAL
 MISTRAL = checkpoints.MISTRAL | {"sliding_window": 16, "num_hidden_layers": 2}
 BEFORE_ROTATION = "        cos, sin = position_embeddings\n"
 PROJECTION = "self.q_proj(hidden_states)"
@@ -88,8 +89,30 @@ def test_a_window_that_only_flash_attention_gets_is_unknown(read):
     assert [layer.reach_is_known for layer in reading.layers] == [False] * 2
 
 
+ROWS = "hidden_states.shape[1]"
+BY_HAND = {
+    "zeros": (
+        f"attention_mask = torch.zeros(1, 1, {ROWS}, {ROWS}, device=hidden_states.device)",
+        BIDIRECTIONAL,
+    ),
+    "one row of zeros": (f"attention_mask = hidden_states.new_zeros(1, 1, 1, {ROWS})", BIDIRECTIONAL),
+    "cleared": ("attention_mask = torch.zeros_like(attention_mask)", BIDIRECTIONAL),
+    "cleared in place": ("attention_mask.zero_()", BIDIRECTIONAL),
+    "a triangle": (f"attention_mask = hidden_states.new_full((1, 1, {ROWS}, {ROWS}), -1e9).triu(1)", CAUSAL),
+}
+
+
+@pytest.mark.parametrize(("line", "direction"), BY_HAND.values(), ids=BY_HAND)
+def test_a_mask_made_by_hand_shows_its_direction_and_no_more(read, line, direction):
+    reading = read(before_rotation(line))
+    found = [(layer.spec.mask, layer.reach_is_known) for layer in reading.layers]
+    assert found == [(MaskRule(direction), False)] * 2, reading.problem
+    assert reading.layers[0].positions.frequencies
+
+
 UNREAD = {
-    "a mask changed in place": (before_rotation("attention_mask[..., :2] = 0"), "changes its masks by hand"),
+    "a mask changed in place": (before_rotation("attention_mask[..., :2] = 0"), "neither causal nor"),
+    "a mask from weights": (before_rotation("attention_mask += hidden_states[..., :1]"), "by hand"),
     "a mask turned over": (
         before_rotation("attention_mask = attention_mask.mT"),
         "by hand|cannot be followed",

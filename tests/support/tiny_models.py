@@ -1,5 +1,8 @@
 """Small models with random weights, large enough that a wrong mask changes their answers."""
 
+from copy import deepcopy
+from functools import partial
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -45,9 +48,19 @@ def save(model_class, config, folder):
     return model
 
 
+def tiny(architecture, shape=DECODER_SHAPE, **fields):
+    """A function that saves this model in a folder."""
+    model_class = getattr(transformers, architecture)
+    return partial(save, model_class, model_class.config_class(**deepcopy(shape | fields)))
+
+
 def mistral(folder, window=24):
     config = transformers.MistralConfig(**DECODER_SHAPE, sliding_window=window)
     return save(transformers.MistralForCausalLM, config, folder)
+
+
+def qwen3(folder, **fields):
+    return save(transformers.Qwen3ForCausalLM, transformers.Qwen3Config(**DECODER_SHAPE | fields), folder)
 
 
 def gemma2(folder, layer_types=("sliding_attention", "full_attention")):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import transformers
 from vllm.model_executor.models import registry
 
-from tools.sweep import images
-from tools.sweep.configs import WINDOW, fields, language_config, tiny_config
+from tools.sweep import images, rotations
+from tools.sweep.configs import MAX_TOKENS, WINDOW, fields, language_config, tiny_config
 
 # An architecture in two of vLLM's lists gets the later task.
 TASKS = {
@@ -27,10 +27,12 @@ OPTIONS = {
     "alibi": ("alibi", True),
     "temperature": ("floor_scale", 8),
     "no_prefix_lm": ("prefix_lm", False),
+    "rope_halves": ("rope_interleave", False),
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
 # A config may carry a window that its model's code never reads. vLLM treats all models alike here.
 STRAY_WINDOW = ("LlamaForCausalLM", "GraniteForCausalLM", "GPT2LMHeadModel", "BertModel")
+WINDOW_DECIDES_ROTATION = ("Exaone4ForCausalLM", "Exaone4_5_ForConditionalGeneration", "Kolibri1ForCausalLM")
 LOCAL = ("sliding_window", "attention_chunk_size")
 STRAY_CAP = ("LlamaForCausalLM", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 # Each field that the audit reads is overridden on every config that uses it, with this value.
@@ -110,6 +112,17 @@ def cases_of(architecture, task):
         yield from variants
         yield from _published(Case(architecture, "default", task), variants)
         yield from _overridden(Case(architecture, "default", task), variants, vars(language_config(config)))
+    if architecture in rotations.FAMILIES:
+        for variant, changes in rotations.variants(language_config(config)):
+            yield Case(architecture, variant, task, changes)
+    if architecture in WINDOW_DECIDES_ROTATION:
+        yield Case(
+            architecture,
+            "window_disabled",
+            task,
+            {"sliding_window": MAX_TOKENS},
+            {"disable_sliding_window": True},
+        )
 
 
 def _text_variants(architecture, task, values):

@@ -23,6 +23,7 @@ class Trial:
     single_key_gap: float | None = None
     findings: list = field(default_factory=list)  # of [name, outcome, text]
     unchecked: str | None = None
+    rotation: str | None = None  # "compared" or "not compared". None if no dense layer is known to rotate
     refusals: list = field(default_factory=list)
     error: str | None = None
     unread: str | None = None  # why the reference cannot be read
@@ -78,6 +79,7 @@ class Result:
         parts = [f"{self.name}: {self.status}", served.outcome, *served.names("mended", "disputed")]
         parts += [
             not served.error and served.unchecked,
+            served.rotation == "not compared" and "positions not compared",
             served.unread and f"unread: {served.unread}",
             alone and f"alone: {alone.outcome}",
         ]

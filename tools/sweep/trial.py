@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tests.support.engines import engine
-from tools.sweep import images
+from tools.sweep import images, rotations
 from tools.sweep.configs import MAX_TOKENS, language_config, tiny_config
 from tools.sweep.results import Trial
 from tools.sweep.text import REFERENCE_TASKS, TextModel
@@ -61,15 +61,18 @@ def _note_audit(trial, config):
     state = state_of(config)
     trial.findings = [[found.name, found.outcome.value, found.text] for found in state.findings]
     trial.unchecked = state.unchecked_reason
+    if any(layer.positions and layer.positions.frequencies for layer in state.layers.values()):
+        trial.rotation = "compared"
+    if "positions" in state.not_compared:
+        trial.rotation = "not compared"
 
 
 def _follow_disputes(reference, names):
     """The reference takes the rule that we follow, so that a dispute hides no other gap."""
     if "cohere_window" in names:
         language_config(reference.config).sliding_window += 1
-    if "llama4_temperature" in names:
-        for module in reference.modules():
-            module.attn_temperature_tuning = False
+    for name in {"longrope", "dynamic_rope"}.intersection(names):
+        rotations.follow(reference, name)
 
 
 def _reading_problem(case, folder):

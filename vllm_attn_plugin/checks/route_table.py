@@ -20,7 +20,10 @@ _CAUSES = {
 
 
 class Verdict(StrEnum):
-    """The self-check's result. A layer whose kernel failed counts as failed, even if its fallback passed."""
+    """The result of self-check and probe.
+
+    A layer whose kernel failed has failed, even if its fallback passed.
+    """
 
     PASSED = "passed"
     FAILED = "failed"

@@ -9,6 +9,8 @@ import torch
 from vllm_attn_plugin.kernels.route import Route
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.identity import Component, LayerId
+from vllm_attn_plugin.models.positions.rule import PositionRule
+from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import LayerSpec
 
 
@@ -45,9 +47,14 @@ class AuditedLayer:
     unmended: LayerSpec  # as vLLM alone builds it
     asked: LayerSpec  # as the model asks: with every mend, even those that the user skips
     spec: LayerSpec  # as it runs
-    compared: bool = False  # with a layer of the reference
+    reference: ReferenceLayer | None = None  # the layer that it was compared with
+    positions: PositionRule | None = None  # set once the built model's use of positions was compared with it
     findings: tuple[Finding, ...] = ()
     not_compared: tuple[str, ...] = ()  # the properties that could not be read from the reference
+
+    @property
+    def compared(self) -> bool:
+        return self.reference is not None
 
     @property
     def drafter(self) -> bool:

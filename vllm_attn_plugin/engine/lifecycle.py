@@ -4,9 +4,10 @@
                      check_platform   the vendor's own check of the configuration (Ascend)
     each worker      device_ready     (Ascend)
                   2. build_layer      audit, mend and construct each layer, before weights load
+                     build_model      measure and mend what the built model does with positions
                      before_cache     (Ascend)
                   3. cache_laid_out   self-check our kernels; the metadata builder calls it
-                  4. cache_ready      probe the real layers
+                  4. cache_ready      probe each kind of real layer
     engine core   5. engine_ready     report what runs
 
 Each stage records what it learns in `state.EngineState`.
@@ -24,7 +25,7 @@ from vllm_attn_plugin.engine.audit import model_audit
 from vllm_attn_plugin.engine.audit.deployed_reading import read_model
 from vllm_attn_plugin.engine.audit.forecast import layer_kinds
 from vllm_attn_plugin.engine.audit.layer_audit import audit_layer
-from vllm_attn_plugin.engine.audit.outcomes import log_findings
+from vllm_attn_plugin.engine.audit.outcomes import log_findings, refusals_for
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.refusals import refuse
@@ -101,6 +102,24 @@ def building_tower(config: VllmConfig, is_tower: bool) -> Iterator[None]:
         state.building_tower = outer
 
 
+def build_model(config: VllmConfig, initialise: Callable[[], Any]) -> Any:
+    """Call `initialise`, which constructs a model, then audit and mend its use of positions."""
+    from vllm_attn_plugin.engine.audit.positions.position_audit import audit_positions  # slow to import
+
+    state, earlier = state_of(config), set(config.compilation_config.static_forward_context)
+    if state.building_model or earlier:  # it is part of the model, or its drafter
+        return initialise()
+    state.building_model = True
+    try:
+        model = initialise()
+    finally:
+        state.building_model = False
+    findings = audit_positions(config, model)
+    refuse(refusals_for(findings))
+    log_findings(findings)
+    return model
+
+
 def before_cache(config: VllmConfig, device: torch.device) -> None:
     state_of(config).policy.before_cache(config, device)
 
@@ -117,9 +136,7 @@ def cache_ready(worker: Any) -> None:
     from vllm_attn_plugin.engine.probe import layer_probe  # it imports vLLM's layers, which takes seconds
 
     if settings.self_check():
-        layer_probe.probe_mended_layers(worker)
-        if releases.untested(*state_of(worker.vllm_config).policy.packages):
-            layer_probe.probe_on_untested_release(worker)
+        layer_probe.probe_before_serving(worker)
 
 
 def engine_ready(core: Any) -> list[metrics.Measurement]:

@@ -33,6 +33,7 @@ class Policy:
     # This policy's names for `VLLM_ATTN_PLUGIN_SKIP`, and what goes wrong if each is skipped.
     skippable: ClassVar[dict[str, str]] = {}
     has_stock_backend = True
+    probes_stock_layers = False  # whether start-up probes the layers that the plugin leaves alone
     replaces_drafters = True  # whether a kernel that the user names serves a drafter's layers too
     slot_dtype = torch.int64
 
@@ -74,6 +75,12 @@ class Policy:
     def layer_problems(self, config: VllmConfig, layer: BuiltLayer, backend: str) -> Iterator[Exception]:
         """Yield an error for each reason that a layer, built on the backend `backend`, cannot be served."""
         yield from ()
+
+    def assume_rotary_classes(self) -> None:
+        """Give vLLM's rotary embeddings the faults of the vendor's.
+
+        `explain` calls it in a process of its own.
+        """
 
     # Stages of start-up that only some platforms hook. See `lifecycle.py`.
 

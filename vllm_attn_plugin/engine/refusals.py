@@ -19,6 +19,8 @@ REFUSALS = {
     "prompt_runner": "A bidirectional prompt runs causal",
     "shared_encoder_keys": "A bidirectional model whose layers share keys runs causal",
     "dual_chunks": "Beyond its first chunk, the model sees positions that it was not trained on",
+    "wrong_layer": "A layer that the probe found wrong on this device is served",
+    "position_table": "A request that is longer than the model's table of positions ends the server",
     "unlike_reference": "A mismatch with the reference that has no mend is served",
     "unchecked": "Strict mode serves a model that was not compared with its reference",
     "unfinished_reading": "A replica that could not read the reference serves without its mends",

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_attn_plugin.checks.route_table import Verdict
 from vllm_attn_plugin.checks.self_check import SelfCheck
 from vllm_attn_plugin.engine.layers import BuiltLayer, LayerKind, Selection
 from vllm_attn_plugin.engine.policy import Policy, host_policy
@@ -54,12 +55,13 @@ class EngineState:
     # layer which part of the model it is in.
     building: BuiltLayer | None = None
     building_tower: bool = False
+    building_model: bool = False  # a multimodal model builds its language model as a model of its own
 
     self_check: SelfCheck = field(default_factory=SelfCheck)
     span_routes: dict[str, Route] = field(default_factory=dict)  # of stock layers whose image steps we run
     has_step_fields: bool = False  # a runner that withholds spans or flags has been patched to pass them
 
-    probed: dict[str, bool] = field(default_factory=dict)  # by layer, whether the probe found it right
+    probed: dict[str, Verdict] = field(default_factory=dict)  # by layer, if the probe tried its kind
 
     @property
     def findings(self) -> list[Finding]:

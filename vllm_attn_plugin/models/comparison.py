@@ -20,6 +20,8 @@ MENDS = {
     "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
     "scale": "Scores are scaled, though the model does not scale them",
     "softcap": "Scores are not capped",
+    "rotation": "Queries and keys are rotated otherwise than in training, or a far position ends the server",
+    "query_scaling": "Far queries are not scaled as in training",
     "kv_heads": "A layer mistakes some of one token's keys for another token's",
 }
 
@@ -30,7 +32,7 @@ _NAMES = {"mask.chunk": "chunks", "mask.clamp_spans": "span_clamp", "num_kv_head
 
 @dataclass(frozen=True)
 class Mismatch:
-    field: str  # of `LayerSpec`, as `with_fields` names it
+    field: str  # of `LayerSpec`, as `with_fields` names it, or a property of positions
     asked: str  # `asked` and `built` are in words
     built: str
     mend: dict[str, Any] | None = None  # for `with_fields`. None where no mend is proven

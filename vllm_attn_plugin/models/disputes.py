@@ -17,7 +17,13 @@ DISPUTES = {
     "cohere_window": "vLLM's window is one key wider than transformers', to match how Cohere trained it",
     "gemma3_long_span": "vLLM keeps an image that is longer than the window whole; transformers clamps it",
     "canvas_window": "In vLLM a canvas token sees only its window; in transformers, the whole canvas",
-    "llama4_temperature": "Up to a max_model_len of 32,768, vLLM turns off the scaling of far queries",
+    "longrope": "LongRoPE has other factors for sequences of up to {length} tokens. vLLM gives every "
+    "request the "
+    "long ones, since cached keys cannot change. With --max-model-len {length} it uses the short ones",
+    "dynamic_rope": "Beyond {length} tokens, transformers rotates by how much of a sequence it is "
+    "given at once. "
+    "Here each position is rotated as when it decodes one token at a time. For longer prompts, a static "
+    "scaling such as YaRN answers better",
     "unread_window": "vLLM applies the checkpoint's window. In transformers, only the cache does",
     "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
     "bidirectional_flag": "The checkpoint asks for bidirectional attention. vLLM generates causally, as "
@@ -25,8 +31,8 @@ DISPUTES = {
 }
 
 
-def dispute(name: str) -> Finding:
-    return Finding(name, Outcome.DISPUTED, DISPUTES[name])
+def dispute(name: str, **values: Any) -> Finding:
+    return Finding(name, Outcome.DISPUTED, DISPUTES[name].format(**values))
 
 
 def as_we_follow(text_config: Any, layer: ReferenceLayer, vllms_own_code: bool) -> ReferenceLayer:

@@ -1,7 +1,7 @@
 """Finds the `MaskRule` behind one of transformers' mask functions, which are predicates on positions."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +17,30 @@ class UnknownMaskError(ValueError):
     """A mask that no `MaskRule` states."""
 
 
+@dataclass(frozen=True, eq=False)
+class MaskValues:
+    """A mask that a model made by hand.
+
+    It is known for one short sequence, which shows only its direction.
+    """
+
+    seen: torch.Tensor  # `[rows, keys]`, or one row for all
+
+    def __call__(self, batch: Any, head: Any, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return self.seen[row % len(self.seen), key]
+
+    def rule(self) -> MaskRule:
+        if self.seen.all():
+            return MaskRule(Direction.BIDIRECTIONAL)
+        if len(self.seen) > 1 and torch.equal(self.seen, torch.ones_like(self.seen).tril()):
+            return MaskRule(Direction.CAUSAL)
+        raise UnknownMaskError("it makes a mask by hand that is neither causal nor bidirectional")
+
+
 def text_rule(predicate: Predicate, length: int) -> MaskRule:
     """The rule that `predicate` applies to text, inferred from a few rows of `length` tokens."""
+    if isinstance(predicate, MaskValues):
+        return predicate.rule()
     with _Continued(like=0):
         return _text_rule(predicate, length)
 

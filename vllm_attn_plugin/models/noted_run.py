@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-from transformers.masking_utils import AttentionMaskInterface
+from transformers.masking_utils import AttentionMaskInterface, eager_mask
 from transformers.modeling_utils import AttentionInterface
 
 from vllm_attn_plugin.models.factors import joint_factor
@@ -23,15 +23,17 @@ from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, Predicate
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.score_terms import FollowTerms, Terms, terms_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
-from vllm_attn_plugin.models.weightless import META, Weightless
+from vllm_attn_plugin.models.weightless import CPU, META, LiteralsKeepValues, Weightless
 
 TOKENS, _ENCODER_TOKENS = len(TOKEN_TYPES), 5
+TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 _EAGER = "eager_attention_forward"
 _UNFOLLOWED = "it computes its own scores, in a way that cannot be followed"
 
 
 class Noted(NamedTuple):
     layer: ReferenceLayer  # its mask holds only the direction that its module states
+    block: torch.nn.Module
     predicate: Predicate | None = None  # the layer's mask function
     flash_window: int | None = None  # the window that flash attention would apply in place of the mask
 
@@ -100,7 +102,7 @@ class _Trace:
             kv_dtype=query.dtype,
         )
         layer = self._layer(module, spec, terms, cross=key.shape[2] != self.tokens)
-        self.layers.append(Noted(layer, terms.predicate, options.get("sliding_window")))
+        self.layers.append(Noted(layer, module, terms.predicate, options.get("sliding_window")))
         return result
 
     def softmax(self, scores: torch.Tensor) -> None:
@@ -124,7 +126,7 @@ class _Trace:
             dtype=torch.bfloat16,
             kv_dtype=torch.bfloat16,
         )
-        self.layers.append(Noted(self._layer(module, spec, terms), terms.predicate))
+        self.layers.append(Noted(self._layer(module, spec, terms), module, terms.predicate))
 
     def enter(self, module: torch.nn.Module, inputs: Any) -> None:
         self.running.append(module)
@@ -151,6 +153,10 @@ class _Trace:
         return ReferenceLayer(index, spec, terms.input_scale, cross, slopes=terms.slopes(spec.num_heads))
 
 
+def _computed_mask(**options: Any) -> torch.Tensor:
+    return eager_mask(**options | {"device": CPU, "allow_is_bidirectional_skip": False})
+
+
 def _terms_of_slice(mask: Any) -> Terms | None:
     base = getattr(mask, "_base", None)
     is_corner = base is not None and (mask.stride(), mask.storage_offset()) == (base.stride(), 0)
@@ -167,40 +173,51 @@ class NotedRuns:
         # Older models call this function without asking the registry.
         self.eager = {module: vars(module)[_EAGER] for module in modules if _EAGER in vars(module)}
         self.closely = False  # whether to follow each operation on scores and masks, which is slower
+        self.by_values = False  # whether masks are computed, for a model that makes or changes them by hand
         self.operations = 0  # how many the latest run took
 
     def run(
         self, types: dict[str, torch.Tensor], tokens: int = TOKENS, most_operations: int | None = None
     ) -> list[Noted]:
         """Run the model, and return its attention layers. `types` maps arguments' names to token types."""
-        try:
-            return self._run(tokens, Weightless(most_operations), types)
-        except _ByHandError:
-            if self.closely:
-                raise
-        self.closely = True
-        return self._run(tokens, Weightless(most_operations), types)
+        while True:
+            try:
+                return self._run(tokens, Weightless(most_operations, self.by_values), types)
+            except _ByHandError:
+                if self.by_values or (self.closely and tokens != TOKENS):
+                    raise
+            self.closely, self.by_values = True, self.closely
+
+    @property
+    def entry(self) -> Any:
+        """The module that a run calls."""
+        return (self.model.get_decoder() if self.model.config.is_encoder_decoder else self.model).base_model
+
+    def run_with(self, mask: Callable, attend: Callable, tokens: int, inputs: dict[str, Any]) -> None:
+        """Run the model with these in place of transformers' mask function and attention function."""
+        # Left to itself, a model may make an attention mask that has no values.
+        ones = {name: torch.ones(1, tokens, dtype=torch.long) for name in ("input_ids", "attention_mask")}
+        if (config := self.model.config).is_encoder_decoder:
+            shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
+            states = torch.empty(shape, dtype=self.model.dtype, device=META)
+            ones["encoder_hidden_states"] = torch.nn.Parameter(states)  # so that its factor is 1
+        with ExitStack() as stack:
+            self._intercept(mask, attend, stack)
+            types = {name: value for name, value in inputs.items() if name in TYPE_ARGUMENTS}
+            if types and hasattr(generator := _generating_class(self.model), "create_masks_for_generate"):
+                ones["attention_mask"] = _masks_for_generate(generator, config, types)
+            self.entry(**ones | inputs, use_cache=False)
 
     def _run(self, tokens: int, weightless: Weightless, types: dict[str, torch.Tensor]) -> list[Noted]:
-        model, found = self.model, _Trace(self.names, tokens)
-        # Left to itself, a model may make an attention mask that has no values.
-        inputs = {
-            name: torch.ones(1, tokens, dtype=torch.long) for name in ("input_ids", "attention_mask")
-        } | types
-        if (config := model.config).is_encoder_decoder:
-            model = model.get_decoder()
-            shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
-            states = torch.empty(shape, dtype=torch.bfloat16, device=META)
-            inputs["encoder_hidden_states"] = torch.nn.Parameter(states)  # so that its factor is 1
+        found = _Trace(self.names, tokens)
         with torch.no_grad(), weightless, ExitStack() as stack:
-            self._intercept(found, stack)
+            if self.by_values:
+                stack.enter_context(LiteralsKeepValues())
             if self.closely:
                 stack.enter_context(FollowTerms(found.softmax))
                 stack.enter_context(register_module_forward_pre_hook(found.enter))
                 stack.enter_context(register_module_forward_hook(found.leave, always_call=True))
-            if types and hasattr(generator := _generating_class(model), "create_masks_for_generate"):
-                inputs["attention_mask"] = _masks_for_generate(generator, config, types)
-            model.base_model(**inputs, use_cache=False)
+            self.run_with(_computed_mask if self.by_values else found.mask, found.attend, tokens, types)
         if any(mask._version for mask in found.masks):
             raise _ByHandError("it changes its masks by hand")
         if not found.layers:
@@ -208,17 +225,15 @@ class NotedRuns:
         self.operations = weightless.operations
         return found.layers
 
-    def _intercept(self, found: _Trace, stack: ExitStack) -> None:
+    def _intercept(self, mask: Callable, attend: Callable, stack: ExitStack) -> None:
         def interface(registry: Any, name: str, default: Callable) -> Callable:
-            return (
-                default if getattr(default, "func", None) == found.attend else partial(found.attend, default)
-            )
+            return default if getattr(default, "func", None) == attend else partial(attend, default)
 
-        AttentionMaskInterface.register("eager", found.mask)
-        AttentionInterface.register("eager", partial(found.attend, None))
+        AttentionMaskInterface.register("eager", mask)
+        AttentionInterface.register("eager", partial(attend, None))
         AttentionInterface.get_interface = interface
         for module, eager in self.eager.items():
-            setattr(module, _EAGER, partial(found.attend, eager))
+            setattr(module, _EAGER, partial(attend, eager))
             stack.callback(setattr, module, _EAGER, eager)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from vllm_attn_plugin.models.identity import Component, LayerId
+from vllm_attn_plugin.models.positions.rule import PositionRule
 from vllm_attn_plugin.models.spec import LayerSpec, MaskRule
 
 
@@ -19,6 +20,7 @@ class ReferenceLayer:
     reach_is_known: bool = True  # if not, `spec` says nothing of a window or chunks
     # Its mask is causal, but its module says otherwise, and flash attention believes the module.
     flagged_bidirectional: bool = False
+    positions: PositionRule | None = None  # None where that could not be read
 
     def with_mask(self, mask: MaskRule) -> "ReferenceLayer":
         return replace(self, spec=replace(self.spec, mask=mask))

@@ -145,7 +145,9 @@ def _merged(fields: dict[str, Any], overrides: dict[str, Any], config: Any, nest
         merged |= {name: fields[name][:fewer] for name in lists if len(fields[name]) == count}
     for name, value in overrides.items():
         part = vars(config).get(name) if config is not None else None
-        if isinstance(value, dict) and isinstance(part, PreTrainedConfig):
+        if name == "rope_parameters" and isinstance(value, dict):
+            merged |= _rope_fields(fields, value)
+        elif isinstance(value, dict) and isinstance(part, PreTrainedConfig):
             merged[name] = _merged(fields.get(name) or part.to_dict(), value, part, nested=True)
         elif isinstance(value, dict) and nested and isinstance(fields.get(name), dict):
             merged[name] = _merged(fields[name], value, None, nested=True)
@@ -153,6 +155,17 @@ def _merged(fields: dict[str, Any], overrides: dict[str, Any], config: Any, nest
             merged[getattr(config, "attribute_map", {}).get(name, name)] = value
             merged |= {name: value} if name in fields else {}
     return merged
+
+
+def _rope_fields(fields: dict[str, Any], block: dict[str, Any]) -> dict[str, Any]:
+    """A whole rope block, also under any older keys that the file has: those would outrank it."""
+    older: dict[str, Any] = {}
+    if "rope_theta" in block:  # it is one block for all layers
+        scales = block.get("rope_type", "default") != "default" or "mrope_section" in block
+        older = {name: block[name] for name in ("rope_theta", "partial_rotary_factor") if name in block}
+        older["rope_scaling"] = block | {"type": block.get("rope_type", "default")} if scales else None
+    stated = {name: value for name, value in ({"rope_scaling": None} | older).items() if name in fields}
+    return stated | {"rope_parameters": block}
 
 
 def _model_class(checkpoint: Checkpoint, config: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_attn_plugin.models.factors import joint_factor
-from vllm_attn_plugin.models.mask_reading import Predicate, UnknownMaskError
+from vllm_attn_plugin.models.mask_reading import MaskValues, Predicate, UnknownMaskError
 
 _RESHAPES = {"_to_copy", "_unsafe_view", "alias", "clone", "expand", "slice", "unsqueeze", "view"}
 _HIDING = -1e4  # a score this low has no weight
@@ -58,9 +58,21 @@ class Terms:
 def terms_of(tensor: Any) -> Terms | None:
     if not isinstance(tensor, torch.Tensor):
         return None
+    if not tensor.is_meta and tensor.dim() == 4 and (seen := _seen_under(tensor)) is not None:
+        return Terms(predicate=MaskValues(seen))
     if not tensor.is_meta:
         return Terms(bias=tensor) if tensor.is_floating_point() and tensor.dim() > 2 else None
     return vars(tensor).get("terms")
+
+
+def _seen_under(mask: torch.Tensor) -> torch.Tensor | None:
+    """`[rows, keys]`, true where a row sees a key, if `mask` only hides keys, and alike in all heads."""
+    if mask.shape[:2] != (1, 1):
+        return None
+    if mask.dtype == torch.bool:
+        return mask[0, 0]
+    is_mask = mask.is_floating_point() and bool(((mask == 0) | (mask <= _HIDING)).all())
+    return mask[0, 0] == 0 if is_mask else None
 
 
 class FollowTerms(TorchDispatchMode):

@@ -16,16 +16,23 @@ from vllm_attn_plugin.models.bare_model import bare_model
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import layer_index
 from vllm_attn_plugin.models.isolation import IsolatedError
-from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, hides_first_key, text_rule, with_token_types
-from vllm_attn_plugin.models.noted_run import TOKENS, Noted, NotedRuns
+from vllm_attn_plugin.models.mask_reading import (
+    TOKEN_TYPES,
+    MaskValues,
+    hides_first_key,
+    text_rule,
+    with_token_types,
+)
+from vllm_attn_plugin.models.noted_run import TOKENS, TYPE_ARGUMENTS, Noted, NotedRuns
+from vllm_attn_plugin.models.position_run import read_positions
 from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.resolution import Reference, resolve_reference
 from vllm_attn_plugin.models.spec import Direction, MaskRule
+from vllm_attn_plugin.models.tables import fill_tables, remember_arguments
 
 # Masks are read on a sequence within these lengths. The size of a longer window or chunk is unknown.
 _SHORTEST, _LONGEST = 2**16, 2**20
 _ENDLESS = 2**30
-_TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 
 
 def trace(checkpoint: Checkpoint, max_length: int, bidirectional: bool) -> Reading:
@@ -33,6 +40,7 @@ def trace(checkpoint: Checkpoint, max_length: int, bidirectional: bool) -> Readi
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     reference = resolve_reference(checkpoint)
+    remember_arguments()
     text = reference.config.get_text_config()
     if bidirectional or getattr(reference.config, "is_causal", True) is False:
         text.is_causal = False  # vLLM takes this from either configuration
@@ -74,26 +82,33 @@ class _Reader:
         self.model, self.is_remote = bare_model(*reference), reference.is_remote
         self.runs, self.max_length = NotedRuns(self.model), max_length
         self.length = min(max(max_length, _SHORTEST), _LONGEST)
+        self.noted: list[Noted] = []  # in a run on text
         config = self.model.config
         self.has_media = config.get_text_config() is not config or hasattr(config, "vision_config")
 
     def reading(self) -> Reading:
         layers = self._layers()
+        fill_tables(self.model.float())
+        rules = read_positions(self.runs, self.noted, self.max_length)
+        layers = [replace(layer, positions=rule) for layer, rule in zip(layers, rules, strict=True)]
         indices = {index for name in self.runs.names.values() if (index := layer_index(name)) is not None}
         return Reading(tuple(layers), unread_indices=frozenset(indices - {layer.index for layer in layers}))
 
     def _layers(self) -> list[ReferenceLayer]:
         parameters = inspect.signature(self.model.base_model.forward).parameters
-        arguments = [name for name in _TYPE_ARGUMENTS if name in parameters]
+        arguments = [name for name in TYPE_ARGUMENTS if name in parameters]
         try:
-            layers = self._text_layers(self.runs.run({}))
+            self.noted = self.runs.run({})
         except RuntimeError:
             if not arguments:
                 raise
             # Given no token types, transformers 5.5's PaliGemma makes some that have no values. Its text is
             # type 1.
             ones = torch.ones(1, TOKENS, dtype=torch.long)
-            layers = self._text_layers(self.runs.run(dict.fromkeys(arguments, ones)))
+            self.noted = self.runs.run(dict.fromkeys(arguments, ones))
+        layers = self._text_layers(self.noted)
+        if self.runs.by_values:  # masks with values would be too large for a long prompt
+            return layers
         if self.is_remote:
             layers = self._on_a_long_prompt(layers)
         if not arguments:
@@ -116,7 +131,9 @@ class _Reader:
         ]
 
     def _under(self, noted: Noted, rule: MaskRule) -> ReferenceLayer:
-        layer, predicate, flash_window = noted
+        layer, _, predicate, flash_window = noted
+        if isinstance(predicate, MaskValues):
+            return replace(layer.with_mask(rule), reach_is_known=False)
         flagged = (layer.spec.mask.direction, rule.direction) == (Direction.BIDIRECTIONAL, Direction.CAUSAL)
         flagged = flagged and getattr(self.model, "_supports_flash_attn", False) and not self.has_media
         if flagged and self.is_remote:

@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from vllm_attn_plugin.models.factors import note_factor
+from vllm_attn_plugin.models.isolation import IsolatedError
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
+# These take only a shape or a dtype from their tensor.
+_CONSTANTS = (aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like)
 
 
 class TooLongError(Exception):
@@ -26,10 +30,14 @@ class ZerosForUnknowns(TorchDispatchMode):
 
 
 class Weightless(TorchDispatchMode):
-    """As `ZerosForUnknowns`, but positions and token types keep their values, since masks need them."""
+    """As `ZerosForUnknowns`, but positions and token types keep their values, since masks need them.
 
-    def __init__(self, most_operations: int | None = None) -> None:
+    With `keeps_values`, so does all else that no weight has touched, such as a rotation or a hand-made mask.
+    """
+
+    def __init__(self, most_operations: int | None = None, keeps_values: bool = False) -> None:
         super().__init__()
+        self.keeps_values = keeps_values
         self.operations, self.most_operations = 0, most_operations
         self._results: dict[tuple, torch.Tensor] = {}
 
@@ -52,11 +60,16 @@ class Weightless(TorchDispatchMode):
             if kwargs.get("device") != META:
                 return operator(*args, **kwargs)
             result = operator(*args, **kwargs)
-            return result if result.is_floating_point() else operator(*args, **kwargs | {"device": CPU})
+            has_values = self.keeps_values and operator.overloadpacket is not aten.empty
+            if has_values or not result.is_floating_point():
+                return operator(*args, **kwargs | {"device": CPU})
+            return result
         if (zeros := _zeros_for(operator, args, kwargs)) is not None:
             return zeros
         if operator._schema.is_mutable and isinstance(args[0], torch.Tensor):
-            return args[0]
+            return _made_unknown(args[0]) if self.keeps_values else args[0]
+        if self.keeps_values and operator.overloadpacket in _CONSTANTS:
+            return operator(*args, **kwargs | {"device": CPU})
         if operator is aten.index.Tensor:  # a real boolean index decides the result's shape
             return operator(args[0].to(META), [_real_index(index) for index in args[1]])
         # Working out a result's shape is slow, and each layer repeats the last one's operations.
@@ -71,6 +84,16 @@ class Weightless(TorchDispatchMode):
         return result
 
 
+class LiteralsKeepValues(TorchFunctionMode):
+    """Completes `Weightless(keeps_values=True)`: `torch.tensor` drops its values before any operator runs."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == META:
+            kwargs = kwargs | {"device": CPU}
+        return function(*args, **kwargs)
+
+
 def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Zeros in place of the result if the operator asks for a meta tensor's values, or else None."""
     if not (args and isinstance(args[0], torch.Tensor) and args[0].is_meta):
@@ -82,6 +105,15 @@ def _zeros_for(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if operator is aten.nonzero.default:
         return torch.zeros(0, args[0].dim(), dtype=torch.long, device=CPU)
     return None
+
+
+def _made_unknown(tensor: torch.Tensor) -> torch.Tensor:
+    """Mark a tensor into which unknown values were written."""
+    if tensor.is_meta:
+        return tensor
+    if not tensor.is_floating_point():
+        raise IsolatedError("it makes its masks by hand, from its weights")
+    return tensor.fill_(torch.nan)
 
 
 def _signature(leaf: Any) -> Any:

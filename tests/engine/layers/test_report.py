@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.layers import RealLayer
+from vllm_attn_plugin.checks.route_table import Verdict
 
 
 def reported(config):
@@ -47,7 +48,7 @@ def test_a_stock_layer_has_passed_only_if_it_was_probed(on_stock):
     from vllm_attn_plugin.engine.state import state_of
 
     assert reported(on_stock)[0][1] == "1 causal, 2/2 heads of 64 stock:TRITON_ATTN not run"
-    state_of(on_stock).probed = {"layers.0.attn": True}
+    state_of(on_stock).probed = {"layers.0.attn": Verdict.PASSED}
     assert reported(on_stock)[0][1].endswith("stock:TRITON_ATTN passed")
 
 

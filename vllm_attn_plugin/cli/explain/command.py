@@ -36,6 +36,7 @@ def run(arguments: Namespace) -> Report:
 def _explanation(config: Any) -> dict[str, Any]:
     from vllm_attn_plugin.cli.explain.dry_build import dry_build
     from vllm_attn_plugin.engine import lifecycle
+    from vllm_attn_plugin.engine.audit.coverage import coverage_of
     from vllm_attn_plugin.engine.audit.forecast import kinds_of, on_one_rank
     from vllm_attn_plugin.engine.audit.model_audit import unchecked_problems
     from vllm_attn_plugin.engine.layers import LayerKind
@@ -70,11 +71,14 @@ def _explanation(config: Any) -> dict[str, Any]:
     # Start-up has already reported a reading problem, and a failure to build may be this host's alone.
     if not (problem or unbuilt):
         refuse(unchecked_problems(unchecked))
+    coverage = coverage_of(config, state.layers.values())
     return {
         "architecture": config.model_config.architecture,
         "checked": unchecked is None,
         "unchecked_reason": unchecked,
-        "not_compared": state.not_compared,
+        "compared": list(coverage.compared),
+        "not_compared": [*coverage.unread, *coverage.left_to_verify],
+        "left_to_verify": list(coverage.left_to_verify),
         "findings": [
             {"name": finding.name, "outcome": finding.outcome.value, "text": finding.text}
             for finding in state.findings

@@ -16,6 +16,7 @@ from vllm_attn_plugin.engine.policy import host_policy
 from vllm_attn_plugin.engine.selection.selector import select_kinds
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.models.isolation import IsolatedError, run_isolated
+from vllm_attn_plugin.models.tables import remember_arguments
 from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
 
@@ -40,7 +41,8 @@ def dry_build(config: VllmConfig) -> DryBuild:
 
 def _build(config: VllmConfig, folder: Path) -> DryBuild:
     from vllm import distributed
-    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.model_loader import utils as loading
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
@@ -57,15 +59,18 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         entry_points.register()
         state = state_of(config)
+        state.policy.assume_rotary_classes()
         state.policy, state.requests, state.unavailable_kernel = host_policy(), {}, None
         select_kinds(config)
         for package in state.policy.worker_patches:
             install(*patches_in(package))
         distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
+        remember_arguments()
+        remember_arguments(CustomOp)
         try:
             with torch.device("meta"), ZerosForUnknowns():
-                initialize_model(config)
+                loading.initialize_model(config)
         except Exception as error:
             if hasattr(error, "refusal_name"):
                 return DryBuild(refusal=str(error))

@@ -32,7 +32,10 @@ def report_text(data: dict[str, Any]) -> str:
     head += [
         f"  NOT COMPARED: {name}. It could not be read from the model's code."
         for name in data["not_compared"]
+        if name not in data["left_to_verify"]
     ]
+    lists = {"compared": data["compared"], "left to `vllm-attn verify --model`": data["left_to_verify"]}
+    head += [f"  {title}: {', '.join(names)}." for title, names in lists.items() if names]
     head += [f"  {each['outcome']} ({each['name']}): {each['text']}." for each in data["findings"]]
     parts = list(map(_kind_text, data["layers"]))
     nothing = "It has no dense attention layer, so its attention is left to vLLM."

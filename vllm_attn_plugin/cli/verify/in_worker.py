@@ -36,7 +36,7 @@ def probe_and_report(worker: Any) -> dict[str, Any]:
     if report.unchecked_reason:
         not_run.append(f"the layers' comparison with the model's own code: {report.unchecked_reason}")
     not_run += [
-        f"the comparison of the layers' {name} with the model's own code" for name in report.not_compared
+        f"the comparison of the layers' {name} with the model's own code" for name in report.coverage.unread
     ]
     # Add what the probe cannot see: it passes on a faulty kernel's fallback, and misses what a layer is never
     # told.

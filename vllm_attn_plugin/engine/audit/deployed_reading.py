@@ -1,6 +1,7 @@
 """Reads a model's reference, and adjusts the reading to this deployment."""
 
 from dataclasses import replace
+from typing import Any
 
 from vllm.config import ModelConfig
 
@@ -73,7 +74,15 @@ def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
     if model.runner_type == "pooling" and (mask.bidirectional_prompt or layer.flagged_bidirectional):
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
         layer = replace(layer, flagged_bidirectional=False)
+    scales_queries = layer.positions is not None and layer.positions.query_scaling is not None
+    if scales_queries and not stated_generation_options(model).get("attn_temperature_tuning", True):
+        layer = replace(layer, positions=layer.positions and replace(layer.positions, query_scaling=None))
     return as_we_follow(model.hf_text_config, layer.with_mask(mask), not model.using_transformers_backend())
+
+
+def stated_generation_options(model: ModelConfig) -> dict[str, Any]:
+    """What the publisher or the user has set. vLLM takes Llama 4's scaling of queries from here."""
+    return model.try_get_generation_config() | model.override_generation_config
 
 
 def takes_images(model: ModelConfig) -> bool:

@@ -50,7 +50,7 @@ def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> Au
         unmended=unmended,
         asked=asked,
         spec=spec,
-        compared=True,
+        reference=reference,
         findings=tuple(findings),
         not_compared=unknown,
     )

@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
-from vllm_attn_plugin.engine.audit.deployed_reading import takes_images
+from vllm_attn_plugin.engine.audit.deployed_reading import stated_generation_options, takes_images
 from vllm_attn_plugin.engine.audit.forecast import has_bidirectional_prompt, is_encoder
 from vllm_attn_plugin.engine.audit.outcomes import mended, refusals_for, refused
 from vllm_attn_plugin.engine.compat import share_spans_with_text_model
@@ -22,7 +22,7 @@ from vllm_attn_plugin.models.spec import Direction
 def audit_model(config: VllmConfig) -> list[Finding]:
     """Compare what vLLM sets for the whole model with the reference, and mend the configuration."""
     model, forecast, prompt = config.model_config, forecast_of(config), has_bidirectional_prompt(config)
-    findings = [dispute(name) for name in _disputes(model)]
+    findings = [*map(dispute, _disputes(model)), *_keep_query_scaling(model)]
     if any(mask.spans for mask in forecast.reading.masks) and not model.is_mm_prefix_lm:
         findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
     elif spans.has_spans(config) and not takes_images(model) and not prompt:
@@ -68,11 +68,18 @@ def _disputes(model: ModelConfig) -> Iterator[str]:
     """The disputes that show in no layer's arguments."""
     if model.is_diffusion and model.get_sliding_window():
         yield "canvas_window"
-    text = model.hf_text_config
-    if getattr(text, "attn_temperature_tuning", False) and text.floor_scale <= model.max_model_len <= 2**15:
-        chosen = "attn_temperature_tuning" in model.override_generation_config
-        if not (chosen or model.using_transformers_backend()):
-            yield "llama4_temperature"
+
+
+def _keep_query_scaling(model: ModelConfig) -> Iterator[Finding]:
+    """vLLM's Llama 4 drops the checkpoint's scaling of far queries, up to a `max_model_len` of 32,768."""
+    text, option = model.hf_text_config, "attn_temperature_tuning"
+    if not getattr(text, option, False) or model.using_transformers_backend():
+        return
+    if option not in stated_generation_options(model) and text.floor_scale <= model.max_model_len <= 2**15:
+        asked = f"queries scaled from position {text.floor_scale - 1} on"
+        yield (finding := mended("query_scaling", f"The model asks for {asked}, and vLLM turns that off"))
+        if finding.outcome is Outcome.MENDED:
+            model.override_generation_config = model.override_generation_config | {option: True}
 
 
 def _turn_spans_on(model: ModelConfig, name: str, asked: str) -> Finding:

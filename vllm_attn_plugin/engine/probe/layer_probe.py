@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 
-from vllm_attn_plugin import settings
+from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.route_table import Verdict
 from vllm_attn_plugin.checks.rule_check import RuleCheck, Wrong, WrongKeys
+from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS
+from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.limits import limits_of
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.probe.probe_steps import NotProbedError, ProbeSteps
@@ -47,94 +49,126 @@ def probe_model(worker: Any) -> list[Probed]:
     return results
 
 
-def probe_mended_layers(worker: Any) -> None:
-    """Probe each kind of mended stock layer: if the vendor has fixed the fault, our mend may now break it."""
-    state, results = state_of(worker.vllm_config), dict[tuple, Probed]()
-    for name, built in state.layers.items():
-        selection = built.selection
-        # Skip a layer with a fault that is knowingly left, as the probe would fail: the user skips its mend,
-        # or it is a drafter's.
-        if not selection.mends or len(selection.mends) < len(selection.stock_faults):
-            continue
-        if any(map(settings.skips, selection.mends)):
-            continue
-        if (kind := (built.spec, selection, built.drafter)) not in results:
-            results[kind] = _probe(worker, name, built.spec, to_limits=False)
-        if (verdict := results[kind].verdict) is not Verdict.NOT_RUN:
-            state.probed[name] = verdict is Verdict.PASSED
-    refuse(
-        problem for (_, selection, _), each in results.items() for problem in _problems(each, selection.mends)
-    )
-
-
-def probe_on_untested_release(worker: Any) -> None:
-    """Probe each kind of layer that we replace or mend, unless `probe_mended_layers` has."""
+def probe_before_serving(worker: Any) -> None:
+    """Probe one layer of each kind, record each layer's verdict, and refuse those that are wrong."""
     config, state = worker.vllm_config, state_of(worker.vllm_config)
     results, problems = dict[tuple, Probed](), list[Exception]()
     for name, built in state.layers.items():
-        selection, spec = built.selection, built.spec
-        is_ours = selection.is_ours or built.mends
-        if not is_ours or built.drafter or name in state.probed or (spec, selection) in results:
+        if not _is_probed(config, built):
             continue
-        result = results[spec, selection] = _probe(worker, name, spec, to_limits=False)
-        is_plain = spec.features <= {Feature.CAUSAL, Feature.FP8} and spec.mask.chunk is None
-        if result.verdict is Verdict.FAILED or (result.verdict is Verdict.NOT_RUN and not is_plain):
-            problems += unproven(config, f"{name} ({result.text})", state.policy.packages)
-        elif result.verdict is Verdict.NOT_RUN:
-            logger.warning("vllm-attn-plugin: %s was not probed, because %s.", name, result.text)
+        backend = config.compilation_config.static_forward_context[name].attn_backend
+        if (kind := (built.spec, built.selection, built.drafter, backend)) not in results:
+            # The self-check has already taken our own kernels to the limits.
+            results[kind] = _probe(worker, name, built.spec, to_limits=built.selection.kernel is None)
+            problems += _problems(config, built, results[kind])
+        state.probed[name] = results[kind].verdict
     refuse(problems)
 
 
-def _problems(result: Probed, mends: tuple[str, ...]) -> Iterator[Exception]:
-    subject = f"{result.layer}, on the stock backend as mended by {' and '.join(mends)},"
-    if result.verdict is Verdict.FAILED:
-        cure = (
-            f"If `vllm-attn verify --model MODEL --stock` passes, this release needs no mend: set "
-            f"{settings.SKIP_VARIABLE}={','.join(mends)}. "
-            f"Otherwise name a kernel in {settings.BACKEND_VARIABLE}."
-        )
-        yield refusal("correction_probe", RuntimeError(f"{subject} is wrong: {result.text}. {cure}"))
-    elif result.verdict is Verdict.NOT_RUN:
+def _is_probed(config: VllmConfig, built: BuiltLayer) -> bool:
+    selection, policy = built.selection, state_of(config).policy
+    # The probe would only find a fault that is knowingly left: the user skips its mend, or it is a drafter's.
+    is_left = len(selection.mends) < len(selection.stock_faults) or any(map(settings.skips, selection.mends))
+    if is_left and selection.kernel is None:
+        return False
+    on_untested_release = built.mends and releases.untested(*policy.packages)
+    return bool(policy.probes_stock_layers or selection.is_ours or on_untested_release)
+
+
+def _problems(config: VllmConfig, built: BuiltLayer, result: Probed) -> Iterator[Exception]:
+    selection, spec = built.selection, built.spec
+    server = f"the {selection.kernel} kernel" if selection.kernel else "the stock backend"
+    mended = f" as mended by {' and '.join(selection.mends)}" * bool(selection.mends)
+    subject = f"{result.layer}, on {server}{mended},"
+    is_plain = spec.features <= {Feature.CAUSAL, Feature.FP8} and spec.mask.chunk is None
+    needs_proof = result.verdict is Verdict.FAILED or (result.verdict is Verdict.NOT_RUN and not is_plain)
+    is_changed = (selection.is_ours or built.mends) and not built.drafter
+    if needs_proof and is_changed and not (mended and result.verdict is Verdict.FAILED):
+        unproved = list(unproven(config, f"{result.layer} ({result.text})", state_of(config).policy.packages))
+        if unproved and not settings.skips(releases.REFUSAL):
+            yield from unproved
+            return
+    if result.verdict is Verdict.NOT_RUN:
         logger.warning("vllm-attn-plugin: %s was not probed, because %s.", subject, result.text)
+    elif result.verdict is Verdict.FAILED and built.drafter and not mended:  # the model verifies each draft
+        logger.warning("vllm-attn-plugin: the drafter's %s is wrong: %s.", subject, result.text)
+    elif result.verdict is Verdict.FAILED:
+        problem = RuntimeError(f"{subject} is wrong: {result.text}. {_cure(config, built)}.")
+        yield refusal("correction_probe" if mended else "wrong_layer", problem)
+
+
+def _cure(config: VllmConfig, built: BuiltLayer) -> str:
+    policy, selection = state_of(config).policy, built.selection
+    others = [name for name in ENGINE_KERNELS if name != selection.kernel and not policy.unavailable(name)]
+    cure = (
+        f"Set {settings.BACKEND_VARIABLE} to {' or '.join(others)}"
+        if others
+        else "Try another release of vLLM"
+    )
+    if selection.mends:
+        return (
+            "If `vllm-attn verify --model MODEL --stock` passes, this release needs no mend: set "
+            f"{settings.SKIP_VARIABLE}={','.join(selection.mends)}. Otherwise {cure[0].lower()}{cure[1:]}"
+        )
+    return f"{cure}, and report it with the file that `vllm-attn verify --model MODEL` writes"
 
 
 def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed:
-    config = worker.vllm_config
+    config, is_at_limits = worker.vllm_config, False
     layer = ProbedLayer(ProbeSteps(worker.model_runner, config), name, state_of(config).layers[name].spec)
     try:
         with torch.inference_mode(), set_current_vllm_config(config):
             layer.check_reachable()
-            scoring, shape, chunk = layer.scoring(wanted.scores), layer.shape, wanted.mask.chunk
-            tolerance = FP8_TOLERANCE if shape.kv_dtype in FP8_DTYPES else 0.0
-            for case in _cases(layer, wanted, to_limits):
-                rules = tuple(part for rule in case.batch for part in _chunks(rule, chunk))
-                with layer.running(case.batch, case.blocks) as attend:
-                    wrong = RuleCheck(attend, rules, shape, scoring, tolerance).wrong(case.large_scores)
-                if wrong:
-                    return Probed(name, Verdict.FAILED, _in_words(wrong, chunk))
+            cases = _layer_cases(layer, wanted)
+            wrong = _first_wrong(layer, wanted, _near_edges(layer, cases))
+            if to_limits and not wrong:
+                is_at_limits = True
+                wrong = _first_wrong(layer, wanted, cases.at_limits())
     except NotProbedError as error:
         return Probed(name, Verdict.NOT_RUN, str(error))
-    except Exception as error:  # a backend may raise anything, and our made-up step may be to blame
+    except Exception as error:  # a backend may raise anything
         require_live(worker.device, error)
         logger.debug("vllm-attn-plugin: probing %s failed.", name, exc_info=True)
+        # Our made-up step may be to blame, unless smaller ones of its sort have just passed.
+        if is_at_limits and "memory" not in f"{type(error).__name__} {error}".lower():
+            return Probed(
+                name, Verdict.FAILED, f"a step within its limits raised {type(error).__name__}: {error}"
+            )
         return Probed(name, Verdict.NOT_RUN, f"the probe's step raised {type(error).__name__}: {error}")
-    return Probed(name, Verdict.PASSED)
+    return (
+        Probed(name, Verdict.FAILED, _in_words(wrong, wanted.mask.chunk))
+        if wrong
+        else Probed(name, Verdict.PASSED)
+    )
 
 
-def _cases(layer: ProbedLayer, wanted: LayerSpec, to_limits: bool) -> Iterator[LayerCase]:
+def _first_wrong(layer: ProbedLayer, wanted: LayerSpec, cases: Iterator[LayerCase]) -> Wrong | None:
+    scoring, shape = layer.scoring(wanted.scores), layer.shape
+    tolerance = FP8_TOLERANCE if shape.kv_dtype in FP8_DTYPES else 0.0
+    for case in cases:
+        rules = tuple(part for rule in case.batch for part in _chunks(rule, wanted.mask.chunk))
+        with layer.running(case.batch, case.blocks) as attend:
+            if wrong := RuleCheck(attend, rules, shape, scoring, tolerance).wrong(case.large_scores):
+                return wrong
+    return None
+
+
+def _layer_cases(layer: ProbedLayer, wanted: LayerSpec) -> LayerCases:
     mask = wanted.mask
     if mask.bidirectional_prompt and not mask.spans:  # then a step is whole prompts and single rows
         mask = replace(mask, direction=Direction.BIDIRECTIONAL)
     block_size = layer.shape.block_size if wanted.cached else None
-    cases = LayerCases(mask, block_size, limits_of(layer.steps.config, layer.blocks))
+    return LayerCases(mask, block_size, limits_of(layer.steps.config, layer.blocks))
+
+
+def _near_edges(layer: ProbedLayer, cases: LayerCases) -> Iterator[LayerCase]:
+    mask = cases.mask
     yield from cases.at_edges()
     yield from cases.at_window()
     # A window that the model does not ask for, and the end of a chunk, are edges too.
     for edge in {layer.spec.mask.window, mask.chunk} - {None, mask.window}:
         for case in replace(cases, mask=replace(mask, window=edge)).at_window():
             yield case._replace(batch=tuple(replace(rule, window=mask.window) for rule in case.batch))
-    if to_limits:
-        yield from cases.at_limits()
 
 
 def _chunks(rule: Visibility, chunk: int | None) -> Iterator[Visibility]:

@@ -7,33 +7,32 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.checks.route_table import RouteRow, Verdict, describe, format_table, stock
+from vllm_attn_plugin.engine.audit.coverage import Coverage, coverage_of
 from vllm_attn_plugin.engine.layers import RoutedImpl
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.kernels.route import Cause, Route
 
-_VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NOT_RUN}
-
 
 class RouteReport(NamedTuple):
     routes: list[RouteRow]
     unchecked_reason: str | None  # why the model was not compared with its reference
-    not_compared: tuple[str, ...] = ()  # the properties that could not be read from the reference
+    coverage: Coverage = Coverage()
 
     @classmethod
     def merged(cls, reports: Sequence["RouteReport"]) -> "RouteReport":
         return cls(
             [route for report in reports for route in report.routes],
             next(filter(None, (report.unchecked_reason for report in reports)), None),
-            tuple(dict.fromkeys(name for report in reports for name in report.not_compared)),
+            Coverage.merged([report.coverage for report in reports]),
         )
 
     def log(self) -> None:
-        if self.not_compared:
+        if self.coverage.unread:
             logger.warning(
                 "vllm-attn-plugin: not compared: %s. That could not be read from the model's code, so vLLM's "
                 "choice stands. Test it with `vllm-attn verify --model`.",
-                ", ".join(self.not_compared),
+                ", ".join(self.coverage.unread),
             )
         logger.info("vllm-attn-plugin: these routes serve the model.\n%s", str(self))
 
@@ -41,8 +40,8 @@ class RouteReport(NamedTuple):
         table = format_table(self.routes) if self.routes else "This model has no attention layer."
         if self.unchecked_reason:
             return f"{table}\nThe model is unchecked: {self.unchecked_reason.rstrip('.')}."
-        exceptions = f", except for its {' and '.join(self.not_compared)}" * bool(self.not_compared)
-        return f"{table}\nThe model was checked against its reference{exceptions}."
+        exceptions = f", except for its {' and '.join(self.coverage.unread)}" * bool(self.coverage.unread)
+        return f"{table}\nThe model was checked against its reference{exceptions}.\n{self.coverage}".rstrip()
 
 
 def worker_report(worker: Any) -> RouteReport:
@@ -52,7 +51,7 @@ def worker_report(worker: Any) -> RouteReport:
     # One stage of a hybrid model's pipeline may have none of its dense layers.
     is_elsewhere = not state.layers and config.parallel_config.pipeline_parallel_size > 1
     reason = state.reading_problem if is_elsewhere else state.unchecked_reason
-    return RouteReport(routes, reason, tuple(state.not_compared))
+    return RouteReport(routes, reason, coverage_of(config, state.layers.values()))
 
 
 def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
@@ -61,9 +60,11 @@ def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
         built, impl = state.layers.get(name), getattr(layer, "impl", None)
         if isinstance(impl, RoutedImpl):
             route = RouteRow.of(name, describe(impl.spec), impl.route, impl.self_checked)
+            if route.verdict is Verdict.PASSED:  # its kernel has, so the real layer decides
+                route = route._replace(verdict=state.probed.get(name, route.verdict))
         elif backend := getattr(layer, "attn_backend", None):
             kind = describe(built.spec) if built else "latent or sparse attention"
-            route = RouteRow(name, kind, stock(backend.get_name()), _VERDICTS[state.probed.get(name)])
+            route = RouteRow(name, kind, stock(backend.get_name()), state.probed.get(name, Verdict.NOT_RUN))
             if spans := state.span_routes.get(name):
                 route = _with_span_steps(route, spans)
         else:

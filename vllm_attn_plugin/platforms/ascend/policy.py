@@ -45,6 +45,7 @@ class AscendPolicy(Policy):
         _CONFIG: "vllm-ascend resets --attention-backend, and may pick a graph mode unfit for our layers",
         _QUANTISED_CACHE: "A checkpoint's C8 cache is served, though its attention ignores windows and spans",
     }
+    probes_stock_layers = True
     replaces_drafters = False
     slot_dtype = torch.int32
 
@@ -96,6 +97,12 @@ class AscendPolicy(Policy):
                 "Serve it on another platform."
             )
             yield refusal("ascend_stock_fault", problem)
+
+    def assume_rotary_classes(self) -> None:
+        from vllm.model_executor.layers.rotary_embedding import YaRNScalingRotaryEmbedding
+
+        # vllm-ascend's subclass has this default, where vLLM's and transformers' is true.
+        YaRNScalingRotaryEmbedding.__init__.__kwdefaults__["truncate"] = False
 
     def check_config(self, config: VllmConfig, vendor_check: Callable[[], None]) -> None:
         attention, named = config.attention_config, config.attention_config.backend

@@ -15,6 +15,7 @@ _TORCH = Selection("torch", "this host has no accelerator")
 class CpuPolicy(Policy):
     worker_patches = (f"{__package__}.patches",)
     has_stock_backend = False
+    probes_stock_layers = True
 
     def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
         return _TORCH

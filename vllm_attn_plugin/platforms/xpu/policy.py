@@ -34,6 +34,7 @@ class XpuPolicy(Policy):
         "xpu_context_parallelism": "Each rank sees only its own part of a prompt",
         "xpu_deepseek_v41": "vLLM builds NVIDIA's model, which fails for lack of FlashMLA",
     }
+    probes_stock_layers = True
 
     def select(self, config: VllmConfig, spec: LayerSpec, drafter: bool = False) -> Selection:
         spec = _as_stored(config, spec)

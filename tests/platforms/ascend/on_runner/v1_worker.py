@@ -12,6 +12,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_ascend import ascend_config, utils
 from vllm_ascend.sample import rejection_sampler
 
+from tests.platforms.ascend.on_runner import rotary
+
 triton.language.extra.cann = MagicMock()  # the candidates after 0.23 reach it as an attribute
 utils.adapt_patch()
 torch._dynamo.config.disable = True  # vLLM compiles a few helpers for the platform's device
@@ -31,6 +33,7 @@ class Worker(gpu_worker.Worker):
         acl_graph._graph_params = acl_graph._draft_graph_params = None
         attention_utils.needs_layer_aware_fia_graph_replay.cache_clear()
         ascend_config.init_ascend_config(self.vllm_config)
+        rotary.register(self.vllm_config)
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, 0, "gloo"

@@ -13,6 +13,7 @@ from vllm_ascend.utils import adapt_patch
 from vllm_ascend.worker.v2.sample import logprob
 from vllm_ascend.worker.v2.spec_decode import rejection_sampler_utils
 
+from tests.platforms.ascend.on_runner import rotary
 from vllm_attn_plugin.platforms.cpu.worker import CpuWorker
 
 adapt_patch()
@@ -40,6 +41,7 @@ class Worker(CpuWorker):
     def init_device(self):
         from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
+        rotary.register(self.vllm_config)
         init_ascend_config(self.vllm_config)
         self.device = torch.device("cpu")
         init_worker_distributed_environment(

@@ -2,6 +2,8 @@
 
 ORDER = (
     "absent_fields",
+    "rope_overrides",
+    "marked_padding",
     "whole_images",
     "cut_images",
     "overlapping_images",

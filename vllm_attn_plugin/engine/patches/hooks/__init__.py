@@ -6,6 +6,7 @@ ORDER = (
     "start_up",
     "attention_layers",
     "backend_selection",
+    "built_model",
     "correction_probe",
     "route_report",
 )

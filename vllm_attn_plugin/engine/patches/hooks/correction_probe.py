@@ -30,10 +30,11 @@ def _edit(module: ModuleType) -> None:
 
 PATCH = Patch(
     "correction_probe",
-    purpose="A stock layer that the plugin mends in place is probed on the device before it serves. On an "
-    "untested release, so is each kind of layer that the plugin replaces or mends",
-    reason="A vendor's change could turn a mend into a fault, and nothing would say so",
-    scope="Every platform",
+    purpose="Each kind of dense layer is probed on the device before it serves",
+    reason="A backend can be wrong on one card or release, or a vendor's change can turn a mend into a "
+    "fault, and "
+    "nothing would say so",
+    scope="Every platform. On CUDA, only the layers that the plugin replaces",
     exit="Once plugins get a hook after the cache is allocated",
     edits={"vllm.v1.worker.worker_base": _edit},
 )

@@ -1,0 +1,1 @@
+"""Compares what the built model does with positions with its reference, and mends it."""
