@@ -64,7 +64,7 @@ test-compat: $(OLDER:%=.venv-%/.installed) setup ## Older vLLMs, vllm-ascend, vl
 	$(UV) build --quiet --clear --out-dir dist
 	$(BIN)/python -m tools.installed dist/*.whl
 
-test-slow: setup ## The README's commands, /metrics with several engines, and every planted fault
+test-slow: setup .venv-0.35/.installed ## The README's commands, /metrics with several engines, and every planted fault
 	$(BIN)/pytest -q -m slow tests/engine tests/test_readme.py
 	$(BIN)/pytest $(IN_PARALLEL) -rP -m slow --kernel ascend tests/checks
 	$(BIN)/pytest $(IN_PARALLEL) -rP -m slow --kernel xpu tests/checks

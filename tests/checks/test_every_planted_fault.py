@@ -1,5 +1,10 @@
 """Every planted fault against start-up and plain `verify`."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -28,3 +33,23 @@ def test_verify_catches_it(kernel, name):
 
 def test_verify_passes_the_operator_as_it_is(kernel):
     assert not conformance.sweep([resolve(kernel, CPU, strict=True)], [torch.float16], CPU, None).failures
+
+
+# A plain model has no window, sinks or scale of its own, and this deployment does not reach the other sizes.
+CANNOT_BE_MET = (
+    "window",
+    "sinks",
+    "ignores the scale",
+    "beyond 512 seq",
+    "lengths cut to 16",
+    "ids cut to 16",
+)
+
+
+def test_the_probe_catches_what_a_plain_model_on_stock_can_meet(kernel, tmp_path, pytestconfig):
+    python = pytestconfig.rootpath / ".venv-0.35/bin/python" if kernel == "ascend" else sys.executable
+    paths = os.pathsep.join([str(pytestconfig.rootpath), os.environ["PYTHONPATH"]])
+    command = [python, "-m", "tests.support.planted_on_stock", kernel, tmp_path]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True)
+    missed = json.loads((tmp_path / "missed.json").read_text())
+    assert [name for name in missed if not any(word in name for word in CANNOT_BE_MET)] == []

@@ -17,7 +17,7 @@ SMALL = ("--kv-cache-memory-bytes=134217728", "--max-num-seqs=4", "--max-model-l
 @pytest.fixture
 def stock(kernel, tmp_path, pytestconfig):
     def run(model):
-        command = [sys.executable, "-m", f"tests.platforms.{kernel}.cli_on_the_cpu", "verify", "--stock"]
+        command = [sys.executable, "-m", "tests.support.cli_on_platform", kernel, "verify", "--stock"]
         command += ["--model", model, "--load-format=dummy", "--report", tmp_path / "report.json", *SMALL]
         paths = os.pathsep.join([str(pytestconfig.rootpath), os.environ["PYTHONPATH"]])
         # vllm-ascend writes its settings into the working directory, and its logs under HOME.

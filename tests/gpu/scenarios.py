@@ -209,7 +209,7 @@ def dynamic_encoder(folder):
     engine = Engine(folder, COMPILED, max_num_batched_tokens=models.LONGEST, **pooling)
     requests = [{"prompt_token_ids": tokens(count)} for count in LENGTHS]
     outputs = engine.llm.encode(requests, pooling_task="token_embed", use_tqdm=False)
-    outputs += engine.llm.encode(requests[:4], pooling_task="token_embed", use_tqdm=False)
+    outputs += engine.llm.encode(requests[:3], pooling_task="token_embed", use_tqdm=False)
     wrong = models.changed(model, folder, max_position_embeddings=models.LONGEST)
     return engine.outcome(outputs, embedding_gaps, model, positions=wrong)
 

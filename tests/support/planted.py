@@ -12,6 +12,9 @@ ATTENTION = {
     "npu::npu_fused_infer_attention_score_v2": _ASCEND
     | {"table": "block_table", "key_lens": "actual_seq_kvlen", "scale": "softmax_scale", "left": "pre_tokens"}
     | {"sinks": "learnable_sink"},
+    "npu::npu_fused_infer_attention_score": _ASCEND
+    | {"starts": "actual_seq_lengths", "key_lens": "actual_seq_lengths_kv"}
+    | {"table": "block_table", "scale": "scale", "left": "pre_tokens"},
     "npu::npu_fusion_attention": _ASCEND | {"scale": "scale", "left": "pre_tockens", "sinks": "sink"},
     "_vllm_fa2_C::varlen_fwd": {"query": "q", "key": "k", "value": "v", "starts": "cu_seqlens_q"}
     | {"table": "block_table", "key_lens": "seqused_k", "scale": "softmax_scale", "left": "window_size_left"}

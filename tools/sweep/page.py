@@ -28,12 +28,17 @@ def render(finished):
     unread = [result for result in defaults if result.served.unread]
     counts = Counter(result.status for result in finished)
     compared = [result for result in finished if result.status != "not run"]
+    rotating = [result for result in defaults if result.served.rotation]
+    left = [result.architecture for result in rotating if result.served.rotation != "compared"]
     return TEMPLATE.read_text().format(
         vllm=version("vllm"),
         transformers=version("transformers"),
         architectures=len(defaults),
         ran=len({result.architecture for result in finished if result.served.agrees}),
         attending=len(defaults) - sum(_reason(result.served.unread) == NO_ATTENTION for result in unread),
+        rotating=len(rotating),
+        rotation_compared=len(rotating) - len(left),
+        rotation_left=f", all but {', '.join(left)}" * bool(left),
         read=len(defaults) - len(unread),
         unread=_by_reason({result.architecture: result.served.unread for result in unread}),
         outcomes="\n".join(f"| {status} | {counts[status]} | {text} |" for status, text in MEANINGS.items()),

@@ -148,11 +148,11 @@ def test_a_dispute_keeps_vllms_answer(configure):
     assert (layer.sliding_window, outcomes(built)) == (9, {"cohere_window": "disputed"})
 
 
-def test_llama4s_temperature_is_disputed_where_vllm_turns_it_off(configure):
+def test_llama4s_far_queries_are_scaled_where_vllm_turns_that_off(configure):
     from vllm_attn_plugin.engine.state import state_of
 
     llama4 = models.checkpoint("Llama4ForCausalLM", "llama4_text", floor_scale=64, pad_token_id=0)
-    assert [each.name for each in state_of(configure(llama4)).findings] == ["llama4_temperature"]
+    assert [each.name for each in state_of(configure(llama4)).findings] == ["query_scaling"]
     assert not state_of(configure(llama4, max_model_len=32)).findings
 
 

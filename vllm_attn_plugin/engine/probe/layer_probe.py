@@ -10,7 +10,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.checks.layer_cases import LayerCase, LayerCases
 from vllm_attn_plugin.checks.route_table import Verdict
-from vllm_attn_plugin.checks.rule_check import RuleCheck, Wrong, WrongKeys
+from vllm_attn_plugin.checks.rule_check import RuleCheck, Wrong, WrongKeys, WrongNumbers
 from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.limits import limits_of
@@ -121,6 +121,8 @@ def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed
             layer.check_reachable()
             cases = _layer_cases(layer, wanted)
             wrong = _first_wrong(layer, wanted, _near_edges(layer, cases))
+            if not wrong and layer.stores_padding():
+                wrong = WrongNumbers("its cache write stores a step's padding, whose slot is -1")
             if to_limits and not wrong:
                 is_at_limits = True
                 wrong = _first_wrong(layer, wanted, cases.at_limits())

@@ -1,7 +1,7 @@
 """One of the model's real layers, run on inputs of our own through whichever backend serves it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +16,7 @@ from vllm_attn_plugin.checks.shuffled_pages import ShuffledPages
 from vllm_attn_plugin.engine.probe.probe_steps import NotProbedError, ProbeSteps
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, LayerShape, Scoring
-from vllm_attn_plugin.models.spec import LayerSpec, ScoreOptions
+from vllm_attn_plugin.models.spec import Direction, LayerSpec, ScoreOptions
 from vllm_attn_plugin.visibility.rule import Visibility
 
 
@@ -72,11 +72,35 @@ class ProbedLayer:
         assert scale is not None
         return Scoring(scale, scores.softcap, per_head[0], per_head[1], *scales)
 
-    @contextmanager
-    def running(self, rules: Sequence[Visibility], blocks: int | None) -> Iterator[Attend]:
+    def stores_padding(self) -> bool:
+        """Whether a write to slot -1, which marks a graph's padding, lands in the first or last slot."""
+        size, spec, blocks, device = self.shape.block_size, self.spec, self.blocks or 0, self.steps.device
+        if not size or blocks < 3 or spec.mask.direction is Direction.BIDIRECTIONAL:
+            return False
+        # One row decodes after the last block and block 0, which hold zeros. Its own key goes to block 1.
+        table = torch.tensor([[blocks - 1, 0, 1]], dtype=torch.int32)
+        slots = (table.T.long() * size + torch.arange(size)).flatten()[: 2 * size + 1]
+        rule = Visibility(1, len(slots), window=spec.mask.window)
+        if rule.key_len > self.steps.config.model_config.max_model_len:
+            return False
+        zeros = partial(torch.zeros, dtype=spec.dtype, device=device)
+        key, value = (
+            zeros(len(slots), spec.num_kv_heads, each) for each in (spec.head_size, spec.value_size)
+        )
+        with self._running([rule], ShuffledPages(table, slots, blocks)):
+            slots = slots.to(device, self.steps.policy.slot_dtype)
+            self._write(slots, key, value)
+            self._write(torch.full_like(slots[:1], -1), key[:1], value[:1] + 64)
+            query = zeros(1, spec.num_heads * spec.head_size)
+            return bool(self._layer(query, key[:1].flatten(1), value[:1].flatten(1)).cpu().any())
+
+    def running(self, rules: Sequence[Visibility], blocks: int | None) -> AbstractContextManager[Attend]:
         """Yield a function that runs the layer on a step of `rules`. Pages spread over `blocks`, if given."""
+        return self._running(rules, ShuffledPages.of(rules, self.shape.block_size or 2**10, blocks))
+
+    @contextmanager
+    def _running(self, rules: Sequence[Visibility], pages: ShuffledPages) -> Iterator[Attend]:
         steps, size = self.steps, self.shape.block_size
-        pages = ShuffledPages.of(rules, size or 2**10, blocks)
         if size and pages.blocks > (self.blocks or 0):
             raise NotProbedError(f"its cache of {self.blocks} blocks is too small")
         is_new = torch.cat([torch.arange(rule.key_len) >= rule.key_len - rule.query_len for rule in rules])
