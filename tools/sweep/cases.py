@@ -66,10 +66,25 @@ class Case:
     form: str = "current"  # of its `config.json`: see `publishing.py`
     typed: dict = field(default_factory=dict)  # into that file, by its publisher
     overrides: dict = field(default_factory=dict)  # by the user
+    is_alone: bool = False  # its mends and refusals are skipped
 
     @property
     def name(self):
         return f"{self.architecture}:{self.variant}"
+
+    @property
+    def is_verified(self):
+        """Whether `verify`'s comparison of blocks and answers runs on it too."""
+        variants = (
+            "default",
+            "bfloat16",
+            "images",
+            "transformers_impl",
+            "pooling",
+            "rope_dynamic",
+            "rope_longrope",
+        )
+        return self.variant in variants and not self.is_alone
 
     @property
     def needs_default(self):
@@ -98,6 +113,7 @@ def _task(architecture, listed):
 
 def cases_of(architecture, task):
     yield Case(architecture, "default", task)
+    yield Case(architecture, "bfloat16", task, options={"dtype": "bfloat16"})
     if architecture in images.MODELS:
         yield Case(architecture, "images", task)
     try:

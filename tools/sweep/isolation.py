@@ -6,6 +6,7 @@ import os
 import resource
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib import import_module
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -35,6 +36,8 @@ PRELOADED = [
     "vllm.model_executor.models.llama",
     "vllm_attn_plugin.platforms.cpu.worker",
     "vllm_attn_plugin.models.tracing",
+    "vllm_attn_plugin.engine.audit.positions.position_audit",
+    "vllm_attn_plugin.engine.probe.layer_probe",
     "transformers.models.llama.modeling_llama",
 ]
 
@@ -51,8 +54,9 @@ def run_case(case, log):
     log.unlink(missing_ok=True)
     result, skipped = Result(case.name, _run_apart(case, [], log)), set()
     latest = result.served
+    case = replace(case, is_alone=True)
     # A refusal can hide a mend, or another refusal.
-    while names := {*latest.refusals, *latest.names("mended")} - skipped:
+    while case.variant != "bfloat16" and (names := {*latest.refusals, *latest.names("mended")} - skipped):
         skipped |= names
         latest = result.alone = _run_apart(case, sorted(skipped), log)
     return result

@@ -24,6 +24,9 @@ class Trial:
     findings: list = field(default_factory=list)  # of [name, outcome, text]
     unchecked: str | None = None
     rotation: str | None = None  # "compared" or "not compared". None if no dense layer is known to rotate
+    verified: bool | None = None  # whether `verify` compared every block. None if it was not run
+    unverified: str | None = None  # what it could not compare
+    alarm: str | None = None  # what it found wrong
     refusals: list = field(default_factory=list)
     error: str | None = None
     unread: str | None = None  # why the reference cannot be read
@@ -69,6 +72,8 @@ class Result:
             return "disputed"
         if not served.agrees:
             return "differs"
+        if served.alarm:
+            return "false alarm"
         for outcome in ("mended", "disputed"):
             if served.names(outcome):
                 return outcome
@@ -80,6 +85,8 @@ class Result:
         parts += [
             not served.error and served.unchecked,
             served.rotation == "not compared" and "positions not compared",
+            served.alarm and f"verify: {served.alarm}",
+            served.unverified and f"not verified: {served.unverified}",
             served.unread and f"unread: {served.unread}",
             alone and f"alone: {alone.outcome}",
         ]

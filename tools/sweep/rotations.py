@@ -1,7 +1,6 @@
 """Each of transformers' rope types, for one architecture of each family of rotary code."""
 
 from copy import deepcopy
-from functools import partial
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -60,26 +59,3 @@ def changes(config, rope_type):
 def variants(config):
     for rope_type in ROPE_INIT_FUNCTIONS:
         yield f"rope_{rope_type}", changes(config, rope_type)
-
-
-def follow(reference, dispute):
-    """Make the reference rotate as we do under `longrope` or `dynamic_rope`, by its own code."""
-    for module in reference.modules():
-        if hasattr(module, "max_seq_len_cached"):
-            rule = _as_a_long_sequence if dispute == "longrope" else _a_token_at_a_time
-            module.forward = partial(rule, module.forward)
-
-
-def _as_a_long_sequence(forward, states, position_ids, *args, **kwargs):
-    longer = torch.cat([position_ids, torch.full_like(position_ids[..., :1], 10**6)], -1)
-    return _each_table(lambda table: table[:, :-1], forward(states, longer, *args, **kwargs))
-
-
-def _a_token_at_a_time(forward, states, position_ids, *args, **kwargs):
-    steps = [forward(states, position, *args, **kwargs) for position in position_ids.split(1, -1)]
-    return _each_table(lambda *tables: torch.cat(tables, 1), *steps)
-
-
-def _each_table(function, *results):
-    """A rotary embedding gives cosines and sines, or one complex tensor."""
-    return function(*results) if torch.is_tensor(results[0]) else tuple(map(function, *results))

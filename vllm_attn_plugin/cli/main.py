@@ -55,7 +55,7 @@ def _run(arguments: Namespace) -> Report:
             import_module("torch")
         except Exception as error:
             raise UsageError(f"This needs torch, which cannot be imported: {one_line(error)}") from error
-    module = "verify.model" if arguments.command == "verify" and arguments.model else arguments.module
+    module = "verify.model" if arguments.command == "verify" and arguments.serve_line else arguments.module
     return import_module(f"vllm_attn_plugin.cli.{module}").run(arguments)
 
 
@@ -94,17 +94,23 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     doctor = command("doctor", "doctor.command", "say whether the engine would start, and with which kernel")
     add_seconds(doctor, "--time-limit", 14, "stop waiting for imports after this long (default: 14)")
 
-    engine_flags = "Other flags go to vLLM, as for `vllm serve`"
+    serve_line = "MODEL may come with any flags of `vllm serve`, or be named in its --config file."
     verify = command(
         "verify",
         "verify.command",
-        "compare this device's kernels with the reference, or a model with transformers",
-        epilog=f"{engine_flags}; they need --model.",
+        "compare a model's attention with transformers, or with no model this device's kernels",
+        epilog=serve_line,
+        usage="%(prog)s [MODEL] [options] [vLLM's flags]",
     )
     verify.add_argument(
-        "--model", type=_named, help="probe this model's layers, and compare its answers with transformers"
+        "--request",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="compare on this body of an HTTP request",
     )
-    verify.add_argument("--stock", action="store_true", help="with --model: mend and replace nothing")
+    verify.add_argument("--with-prompts", action="store_true", help="put the requests' tokens in the report")
+    verify.add_argument("--stock", action="store_true", help="with a model: mend and replace nothing")
     verify.add_argument(
         "--full", action="store_true", help="run the cases in every dtype, not only the usual"
     )
@@ -112,12 +118,17 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     verify.add_argument("--report", metavar="FILE", help="write the report here, even if all is well")
 
     explain = command(
-        "explain", "explain.command", "draw a model's rules, and name its kernels", epilog=f"{engine_flags}."
+        "explain",
+        "explain.command",
+        "draw a model's rules, and name its kernels",
+        epilog=serve_line,
+        usage="%(prog)s MODEL [options] [vLLM's flags]",
     )
-    explain.add_argument("model", help="a model's name or folder")
+    for each in (verify, explain):
+        each.add_argument("--model", type=_named, help="a model's name or folder, in place of MODEL")
     explain.add_argument(
         "--platform",
-        type=_word,
+        type=_platform,
         choices=settings.PLATFORMS,
         help="answer for this platform, which this host need not be (default: this host's)",
     )
@@ -136,22 +147,18 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         each.add_argument("--device", help="such as cpu, npu:1 or xpu (default: the accelerator, if any)")
 
     arguments, others = parser.parse_known_args(argv)
-    arguments.engine_flags = others
-    if others and getattr(arguments, "model", None) is None:
-        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
-    if getattr(arguments, "stock", False) and arguments.model is None:
-        verify.error("--stock needs --model")
-    if others and _took_a_flags_value(arguments, argv or sys.argv[1:]):
-        parser.error("the model must come before vLLM's flags")
+    if arguments.command not in ("verify", "explain"):
+        if others:
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(others)}")
+        return arguments
+    pasted = next((count for count in (2, 1) if others[:count] == ["vllm", "serve"][-count:]), 0)
+    arguments.serve_line = [*filter(None, [arguments.model]), *others[pasted:]]
+    if not arguments.serve_line:
+        needy = [name for name in ("stock", "request", "with_prompts") if getattr(arguments, name, None)]
+        if needy or arguments.command == "explain":
+            subject = f"--{needy[0].replace('_', '-')}" if needy else "explain"
+            commands.choices[arguments.command].error(f"{subject} needs a model")
     return arguments
-
-
-def _took_a_flags_value(arguments: Namespace, argv: Sequence[str]) -> bool:
-    """Whether argparse took a flag's value for the model, as `half` in `explain --dtype half MODEL`."""
-    return any(
-        before in arguments.engine_flags and word == arguments.model and not after.startswith("-")
-        for before, word, after in zip(argv, argv[1:], argv[2:], strict=False)
-    )
 
 
 def _named(text: str) -> str:
@@ -162,6 +169,10 @@ def _named(text: str) -> str:
 
 def _word(text: str) -> str:
     return text.strip().lower()
+
+
+def _platform(text: str) -> str:
+    return {"npu": "ascend", "gpu": "cuda"}.get(_word(text), _word(text))
 
 
 def _seconds(text: str) -> int:

@@ -1,8 +1,12 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+# The names of options whose values must reach no message or report.
+SECRET = re.compile(r"(?i)(api|access|secret)[-_]?key|(^|[-_.])token$|secret|passw|credential|authorization")
 
 
 class UsageError(Exception):

@@ -68,6 +68,12 @@ def _text_rule(predicate: Predicate, length: int) -> MaskRule:
     raise UnknownMaskError(f"row {length // 2} sees keys {seen[length // 2]}, and row {length - 1} {last}")
 
 
+def marked_see_ahead(predicate: Predicate) -> bool:
+    """Whether the tokens of type 1 in `TOKEN_TYPES` see later ones."""
+    marked = TOKEN_TYPES.index(1)
+    return bool(_sees(predicate, torch.tensor(marked), torch.tensor(marked + 1)))
+
+
 def with_token_types(rule: MaskRule, predicate: Predicate, has_images: bool) -> MaskRule:
     """`rule`, plus any spans or bidirectional prompt that `predicate` gives a sequence of `TOKEN_TYPES`."""
     marked, plain = TOKEN_TYPES.index(1), 0

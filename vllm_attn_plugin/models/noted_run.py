@@ -3,7 +3,6 @@
 This changes transformers' registries, so use it only in a process of its own.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -12,22 +11,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-from transformers.masking_utils import AttentionMaskInterface, eager_mask
-from transformers.modeling_utils import AttentionInterface
 
 from vllm_attn_plugin.models.factors import joint_factor
 from vllm_attn_plugin.models.identity import layer_index
+from vllm_attn_plugin.models.interception import (
+    TYPE_ARGUMENTS,
+    computed_mask,
+    intercepting,
+    masks_for_generate,
+)
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import TOKEN_TYPES, Predicate
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.score_terms import FollowTerms, Terms, terms_of
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
-from vllm_attn_plugin.models.weightless import CPU, META, LiteralsKeepValues, Weightless
+from vllm_attn_plugin.models.weightless import META, LiteralsKeepValues, Weightless
 
 TOKENS, _ENCODER_TOKENS = len(TOKEN_TYPES), 5
-TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
-_EAGER = "eager_attention_forward"
 _UNFOLLOWED = "it computes its own scores, in a way that cannot be followed"
 
 
@@ -153,10 +153,6 @@ class _Trace:
         return ReferenceLayer(index, spec, terms.input_scale, cross, slopes=terms.slopes(spec.num_heads))
 
 
-def _computed_mask(**options: Any) -> torch.Tensor:
-    return eager_mask(**options | {"device": CPU, "allow_is_bidirectional_skip": False})
-
-
 def _terms_of_slice(mask: Any) -> Terms | None:
     base = getattr(mask, "_base", None)
     is_corner = base is not None and (mask.stride(), mask.storage_offset()) == (base.stride(), 0)
@@ -169,9 +165,6 @@ class NotedRuns:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
-        modules = {sys.modules[cls.__module__] for module in self.names for cls in type(module).__mro__}
-        # Older models call this function without asking the registry.
-        self.eager = {module: vars(module)[_EAGER] for module in modules if _EAGER in vars(module)}
         self.closely = False  # whether to follow each operation on scores and masks, which is slower
         self.by_values = False  # whether masks are computed, for a model that makes or changes them by hand
         self.operations = 0  # how many the latest run took
@@ -201,12 +194,9 @@ class NotedRuns:
             shape = (1, _ENCODER_TOKENS, getattr(config, "encoder_config", config).hidden_size)
             states = torch.empty(shape, dtype=self.model.dtype, device=META)
             ones["encoder_hidden_states"] = torch.nn.Parameter(states)  # so that its factor is 1
-        with ExitStack() as stack:
-            self._intercept(mask, attend, stack)
+        with intercepting(self.model, mask, attend):
             types = {name: value for name, value in inputs.items() if name in TYPE_ARGUMENTS}
-            if types and hasattr(generator := _generating_class(self.model), "create_masks_for_generate"):
-                ones["attention_mask"] = _masks_for_generate(generator, config, types)
-            self.entry(**ones | inputs, use_cache=False)
+            self.entry(**ones | masks_for_generate(self.model, types) | inputs, use_cache=False)
 
     def _run(self, tokens: int, weightless: Weightless, types: dict[str, torch.Tensor]) -> list[Noted]:
         found = _Trace(self.names, tokens)
@@ -217,35 +207,10 @@ class NotedRuns:
                 stack.enter_context(FollowTerms(found.softmax))
                 stack.enter_context(register_module_forward_pre_hook(found.enter))
                 stack.enter_context(register_module_forward_hook(found.leave, always_call=True))
-            self.run_with(_computed_mask if self.by_values else found.mask, found.attend, tokens, types)
+            self.run_with(computed_mask if self.by_values else found.mask, found.attend, tokens, types)
         if any(mask._version for mask in found.masks):
             raise _ByHandError("it changes its masks by hand")
         if not found.layers:
             raise _ByHandError("it does not use transformers' attention interface")
         self.operations = weightless.operations
         return found.layers
-
-    def _intercept(self, mask: Callable, attend: Callable, stack: ExitStack) -> None:
-        def interface(registry: Any, name: str, default: Callable) -> Callable:
-            return default if getattr(default, "func", None) == attend else partial(attend, default)
-
-        AttentionMaskInterface.register("eager", mask)
-        AttentionInterface.register("eager", partial(attend, None))
-        AttentionInterface.get_interface = interface
-        for module, eager in self.eager.items():
-            setattr(module, _EAGER, partial(attend, eager))
-            stack.callback(setattr, module, _EAGER, eager)
-
-
-def _generating_class(model: Any) -> Any:
-    """The model or class that makes the masks. vLLM pools with the generating class, less its head."""
-    is_headless = model.base_model is model and type(model).__module__.startswith("transformers.")
-    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model.config), None) if is_headless else model
-
-
-def _masks_for_generate(generator: Any, config: Any, types: dict[str, torch.Tensor]) -> Any:
-    """The masks that `generate` would use. `forward` may make others, but we serve generation."""
-    embeddings = torch.empty(1, TOKENS, 1, dtype=torch.bfloat16, device=META)
-    return generator.create_masks_for_generate(
-        config, embeddings, None, None, None, is_first_iteration=True, **types
-    )

@@ -164,8 +164,6 @@ class _Run(Weightless):
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if operator in (aten.bmm.default, aten.baddbmm.default):  # in a block that computes its own scores
             self._note(args[-2][0], args[-1][0].T)
-        if operator.overloadpacket.__name__ == "_grouped_mm":  # experts, which take no float32
-            return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).float()
         result = super().__torch_dispatch__(operator, types, args, kwargs)
         # Some models number their tokens themselves, whatever `position_ids` are.
         if operator.overloadpacket is aten.arange and len(result) == TOKENS and result[0] == 0:

@@ -33,6 +33,7 @@ class Reading:
     unfinished: bool = False  # the problem is this host's or this moment's, not the model's
     layer_count: int | None = None  # of all kinds, with attention or without
     unread_indices: frozenset[int] = frozenset()  # the layers in which no attention was seen
+    prompt_type: int | None = None  # the token type that marks a bidirectional prompt, if there is one
     cache_window: int | None = None  # transformers trims its cache to this, whatever the masks are
 
     @property

@@ -27,6 +27,12 @@ def remember_arguments(base: Any = torch.nn.Module) -> None:
     base.__new__ = remembering
 
 
+def constructed_again(module: torch.nn.Module) -> torch.nn.Module:
+    args, kwargs = vars(module)[_ARGUMENTS]
+    with CPU:
+        return type(module)(*args, **kwargs).eval()
+
+
 def fill_tables(model: torch.nn.Module, most_rows: float = inf) -> None:
     """Construct again, on the CPU, each module that has buffers but no weights. Long tables are cut short."""
     built: dict[tuple, dict[str, Any]] = {}
@@ -42,9 +48,9 @@ def fill_tables(model: torch.nn.Module, most_rows: float = inf) -> None:
         # Some models give each layer a large table of its own.
         key = (type(module), *kwargs, *(_identity(each) for each in (*args, *kwargs.values())))
         # A table that stays without values leaves positions unknown.
-        with suppress(Exception), CPU, _ShortRanges(most_rows):
+        with suppress(Exception), _ShortRanges(most_rows):
             if key not in built:
-                built[key] = vars(type(module)(*args, **kwargs).eval())
+                built[key] = vars(constructed_again(module))
             module.__dict__ = dict(built[key])
 
 

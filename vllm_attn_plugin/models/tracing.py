@@ -15,15 +15,17 @@ import transformers
 from vllm_attn_plugin.models.bare_model import bare_model
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import layer_index
+from vllm_attn_plugin.models.interception import TYPE_ARGUMENTS
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import (
     TOKEN_TYPES,
     MaskValues,
     hides_first_key,
+    marked_see_ahead,
     text_rule,
     with_token_types,
 )
-from vllm_attn_plugin.models.noted_run import TOKENS, TYPE_ARGUMENTS, Noted, NotedRuns
+from vllm_attn_plugin.models.noted_run import TOKENS, Noted, NotedRuns
 from vllm_attn_plugin.models.position_run import read_positions
 from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.resolution import Reference, resolve_reference
@@ -82,6 +84,7 @@ class _Reader:
         self.model, self.is_remote = bare_model(*reference), reference.is_remote
         self.runs, self.max_length = NotedRuns(self.model), max_length
         self.length = min(max(max_length, _SHORTEST), _LONGEST)
+        self.marked_see_ahead = False
         self.noted: list[Noted] = []  # in a run on text
         config = self.model.config
         self.has_media = config.get_text_config() is not config or hasattr(config, "vision_config")
@@ -92,7 +95,10 @@ class _Reader:
         rules = read_positions(self.runs, self.noted, self.max_length)
         layers = [replace(layer, positions=rule) for layer, rule in zip(layers, rules, strict=True)]
         indices = {index for name in self.runs.names.values() if (index := layer_index(name)) is not None}
-        return Reading(tuple(layers), unread_indices=frozenset(indices - {layer.index for layer in layers}))
+        unread = frozenset(indices - {layer.index for layer in layers})
+        has_prompt = any(layer.spec.mask.bidirectional_prompt for layer in layers)
+        prompt_type = int(self.marked_see_ahead) if has_prompt else None
+        return Reading(tuple(layers), unread_indices=unread, prompt_type=prompt_type)
 
     def _layers(self) -> list[ReferenceLayer]:
         parameters = inspect.signature(self.model.base_model.forward).parameters
@@ -115,6 +121,8 @@ class _Reader:
             return layers
         # Images and prompts show only in a run in which tokens have types.
         typed = self.runs.run(dict.fromkeys(arguments, torch.tensor([TOKEN_TYPES])))
+        if predicate := next((noted.predicate for noted in typed if noted.predicate), None):
+            self.marked_see_ahead = marked_see_ahead(predicate)
         return [
             layer.with_mask(with_token_types(layer.spec.mask, noted.predicate, self.has_media))
             if noted.predicate

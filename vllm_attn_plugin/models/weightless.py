@@ -12,6 +12,7 @@ from vllm_attn_plugin.models.isolation import IsolatedError
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
+_MOST_VALUES = 2**27  # enough for the rotation of a million positions
 # These take only a shape or a dtype from their tensor.
 _CONSTANTS = (aten.new_zeros, aten.new_ones, aten.new_full, aten.zeros_like, aten.ones_like, aten.full_like)
 
@@ -49,6 +50,18 @@ class Weightless(TorchDispatchMode):
         note_factor(operator, args, kwargs or {}, result)
         return result
 
+    def _constant(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+        """The result of an operator that needs no weights, with its values if those are wanted."""
+        result = operator(*args, **kwargs)
+        is_wanted = (
+            self.keeps_values and operator.overloadpacket is not aten.empty and result.numel() <= _MOST_VALUES
+        )
+        return (
+            operator(*args, **kwargs | {"device": CPU})
+            if is_wanted or not result.is_floating_point()
+            else result
+        )
+
     def _result(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         leaves = [
             leaf
@@ -59,17 +72,16 @@ class Weightless(TorchDispatchMode):
         if not any(tensor.is_meta for tensor in tensors):
             if kwargs.get("device") != META:
                 return operator(*args, **kwargs)
-            result = operator(*args, **kwargs)
-            has_values = self.keeps_values and operator.overloadpacket is not aten.empty
-            if has_values or not result.is_floating_point():
-                return operator(*args, **kwargs | {"device": CPU})
-            return result
+            return self._constant(operator, args, kwargs)
         if (zeros := _zeros_for(operator, args, kwargs)) is not None:
             return zeros
         if operator._schema.is_mutable and isinstance(args[0], torch.Tensor):
             return _made_unknown(args[0]) if self.keeps_values else args[0]
         if self.keeps_values and operator.overloadpacket in _CONSTANTS:
-            return operator(*args, **kwargs | {"device": CPU})
+            return self._constant(operator, args, kwargs)
+        # The experts' product takes no float32.
+        if operator.overloadpacket.__name__ == "_grouped_mm" and args[0].dtype == torch.float32:
+            return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).float()
         if operator is aten.index.Tensor:  # a real boolean index decides the result's shape
             return operator(args[0].to(META), [_real_index(index) for index in args[1]])
         # Working out a result's shape is slow, and each layer repeats the last one's operations.

@@ -9,23 +9,22 @@ from unittest import mock
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.explain.drawing import grids
 from vllm_attn_plugin.cli.explain.wording import report_text, rule_text
-from vllm_attn_plugin.cli.machine import engine_arguments, start_up_error
-from vllm_attn_plugin.cli.output import Report, UsageError
+from vllm_attn_plugin.cli.machine import start_up_error
+from vllm_attn_plugin.cli.output import Report
+from vllm_attn_plugin.cli.serve_line import engine_arguments
 from vllm_attn_plugin.kernels.route import choose_route, get_kernel
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature
 
 
 def run(arguments: Namespace) -> Report:
-    data = {"model": arguments.model, "platform": arguments.platform}
+    engine, _ = engine_arguments(arguments.serve_line)
+    data = {"model": engine.model, "platform": arguments.platform}
     try:
-        engine = engine_arguments(arguments.model, arguments.engine_flags)
         from vllm_attn_plugin.cli.explain.other_platform import configure_for
 
         engine.skip_tokenizer_init = True
         data |= _explanation(configure_for(arguments.platform, engine))
-    except UsageError:
-        raise
     except Exception as error:  # a config with a field missing can raise any kind
         data["error"] = start_up_error(error)
     if "error" in data:

@@ -11,6 +11,7 @@ from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 
 from vllm_attn_plugin import entry_points, releases, settings
 from vllm_attn_plugin.cli.output import one_line
+from vllm_attn_plugin.cli.serve_line import native_class_advice
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.policy import host_policy
 from vllm_attn_plugin.engine.selection.selector import select_kinds
@@ -76,19 +77,6 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
                 return DryBuild(refusal=str(error))
             # The checks in vLLM's Transformers backend depend on no device, so start-up would fail too.
             if isinstance(error, ValueError) and config.model_config.using_transformers_backend():
-                return DryBuild(refusal=f"{one_line(error, 600)}{_native_class_advice(config)}")
+                return DryBuild(refusal=f"{one_line(error, 600)}{native_class_advice(config.model_config)}")
             return DryBuild(failure=one_line(error, 600))
     return DryBuild(state.layers)
-
-
-def _native_class_advice(config: VllmConfig) -> str:
-    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
-
-    model = config.model_config
-    if (
-        name := MODEL_MAPPING_NAMES.get(model.hf_config.model_type)
-    ) not in model.registry.get_supported_archs():
-        return ""
-    return (
-        f""" vLLM has its own class for this model: pass --hf-overrides '{{"architectures": ["{name}"]}}'."""
-    )

@@ -1,10 +1,15 @@
 """The file to attach to a bug."""
 
 import json
+import os
+import re
+from dataclasses import is_dataclass
 from pathlib import Path
 from tempfile import mkstemp
+from typing import Any
 
-from vllm_attn_plugin.cli.output import Report, UsageError, progress
+from vllm_attn_plugin import settings
+from vllm_attn_plugin.cli.output import SECRET, Report, UsageError, progress
 from vllm_attn_plugin.cli.packages import installed_versions
 
 
@@ -27,4 +32,32 @@ def filed(report: Report, path: str | None) -> Report:
         return report._replace(ok=False)
     return Report(
         report.data | {"report": path}, f"{report.text}\n\nThe report to attach to a bug is {path}", report.ok
+    )
+
+
+def reproduction(engine: Any) -> dict[str, Any]:
+    """The engine's options that are not at their defaults, and the plugin's settings.
+
+    No secret is among them.
+    """
+    defaults = vars(type(engine)(engine.model))
+    options = {name: value for name, value in vars(engine).items() if value != defaults.get(name)}
+    variables = {name: os.environ[name] for name in settings.VARIABLES if name in os.environ}
+    return {"options": _without_secrets(options), "settings": variables}
+
+
+def _without_secrets(value: Any) -> Any:
+    if is_dataclass(value):
+        value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
+    if isinstance(value, dict):
+        return {
+            str(name): "***" if SECRET.search(str(name)) else _without_secrets(each)
+            for name, each in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    return (
+        value
+        if isinstance(value, bool | int | float | None)
+        else re.sub(r"://[^/\s]*@", "://***@", str(value))
     )

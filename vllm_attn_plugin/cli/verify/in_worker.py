@@ -41,6 +41,10 @@ def probe_and_report(worker: Any) -> dict[str, Any]:
     # Add what the probe cannot see: it passes on a faulty kernel's fallback, and misses what a layer is never
     # told.
     problems = [f"the {fault.kernel.name} kernel: {fault.text}" for fault in state.self_check.faults]
-    problems += [finding.text for finding in state.findings if finding.outcome is Outcome.SKIPPED]
-    kv_dtypes = {built.spec.kv_dtype for built in state.layers.values()}
-    return {"layers": layers, "problems": problems, "not_run": not_run, "kv_dtypes": kv_dtypes}
+    problems += [
+        finding.text.partition(". It is served")[0] + f". {finding.cure}".rstrip(". ")
+        for finding in state.findings
+        if finding.outcome is Outcome.SKIPPED
+    ]
+    disputes = [finding.name for finding in state.findings if finding.outcome is Outcome.DISPUTED]
+    return {"layers": layers, "problems": problems, "not_run": not_run, "disputes": disputes}

@@ -4,7 +4,7 @@ Its projections are made to give ones, and its norms to change nothing. Whatever
 tokens' queries or keys is the work of their positions.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +54,7 @@ def _has_matrix(module: torch.nn.Module) -> bool:
 
 
 @contextmanager
-def replacing_forward(forwards: dict[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replacing_forward(forwards: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
     own = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward

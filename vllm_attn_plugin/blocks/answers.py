@@ -1,0 +1,159 @@
+"""Compares what the engine serves with the whole reference model, which has to fit the host in float32."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch.nn.functional import normalize
+
+from vllm_attn_plugin.blocks.block_call import own_attention
+from vllm_attn_plugin.blocks.record import RowFile
+from vllm_attn_plugin.blocks.reference import Deployment
+from vllm_attn_plugin.blocks.rounding import Rounding
+from vllm_attn_plugin.blocks.weights import Weights
+from vllm_attn_plugin.models.following import UNFOLLOWED, follow
+from vllm_attn_plugin.models.interception import (
+    TYPE_ARGUMENTS,
+    computed_mask,
+    intercepting,
+    masks_for_generate,
+)
+from vllm_attn_plugin.models.isolation import IsolatedError
+from vllm_attn_plugin.models.tables import constructed_again, fill_tables, remember_arguments
+from vllm_attn_plugin.models.weightless import META
+
+# The engine may be FLOOR from the exact result, plus FACTOR times as far as the reference is when it rounds
+# alike.
+FLOOR, FACTOR = 1e-3, 4
+
+
+class TooLargeError(IsolatedError):
+    """The whole model does not fit the host."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    topic: str
+    task: str  # "generate", or vLLM's pooling task
+    inputs: dict[str, torch.Tensor]  # for the reference
+    values: torch.Tensor  # what was served: for generation, the log-probabilities of `likeliest`
+    likeliest: torch.Tensor | None = None  # tokens, for each step
+    states: RowFile | None = None  # a pooling model's last hidden states
+
+
+@dataclass(frozen=True)
+class AnswerResult:
+    topic: str
+    quantity: str
+    tokens: int
+    error: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed
+
+
+def compare_answers(
+    deployment: Deployment,
+    rounding: Rounding,
+    pooling: Callable[[torch.Tensor], torch.Tensor] | None,
+    answers: Sequence[Answer],
+) -> list[AnswerResult]:
+    """`pooling` makes an embedding of hidden states, where the checkpoint says how."""
+    if unfollowed := [each for each in deployment.disputes if each in UNFOLLOWED]:
+        raise IsolatedError(f"transformers cannot run the rule that we follow under {unfollowed[0]}")
+    model, quantised = _whole_model(deployment)
+    found = []
+    for answer in answers:
+        # The exact run rounds the cache too: the engine rounds the same keys in the same way.
+        cache_alone = Rounding(None, rounding.cache_dtype, rounding.cache_scales)
+        expected = []
+        for each in (cache_alone, rounding):
+            with each.within(model, quantised), intercepting(model, computed_mask, partial(_attend, each)):
+                expected.append(dict(_expected(deployment, model, answer, pooling)))
+        for quantity, exact in expected[0].items():
+            served = _served(answer, quantity)
+            found.append((answer, quantity, _gap(served, exact), _gap(expected[1][quantity], exact)))
+    # A few numbers say little of the rounding, so all answers of one quantity share the largest estimate.
+    noise = {quantity: max(each[3] for each in found if each[1] == quantity) for _, quantity, _, _ in found}
+    return [
+        AnswerResult(
+            answer.topic, quantity, answer.inputs["input_ids"].shape[1], gap, FLOOR + FACTOR * noise[quantity]
+        )
+        for answer, quantity, gap, _ in found
+    ]
+
+
+def _whole_model(deployment: Deployment) -> tuple[Any, dict]:
+    (model_class, config), files = deployment.reference()
+    remember_arguments()
+    with META:
+        model = model_class._from_config(
+            config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+        ).eval()
+    # Loading holds the weights twice over, while transformers converts them.
+    needed, free = 8 * model.num_parameters(), psutil.virtual_memory().available
+    if needed > free:
+        raise TooLargeError(
+            f"the whole model needs {needed / 2**30:.0f} GiB on the host, which has {free / 2**30:.0f}"
+        )
+    fill_tables(model)
+    for module in model.modules():
+        if any(each.is_meta for each in module.buffers(recurse=False)):
+            module._buffers.update(constructed_again(module)._buffers)
+    follow(model, deployment.disputes)
+    return model, Weights(model, files).load("")
+
+
+def _attend(
+    rounding: Rounding, eager: Any, module: Any, query: Any, key: Any, value: Any, *args: Any, **options: Any
+) -> tuple:
+    return own_attention(eager, module, *rounding.of_attention(query, key, value), *args, **options)
+
+
+def _expected(
+    deployment: Deployment, model: Any, answer: Answer, pooling: Any
+) -> Iterator[tuple[str, torch.Tensor]]:
+    inputs: dict[str, Any] = dict(answer.inputs)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs.pop("input_ids")
+    elif deployment.has_spans:
+        inputs |= masks_for_generate(
+            model, {name: each for name, each in inputs.items() if name in TYPE_ARGUMENTS}
+        )
+    if answer.likeliest is not None:
+        logits = _values(model(**inputs, use_cache=False).logits)[0, -len(answer.likeliest) :]
+        yield "log-probabilities", logits.log_softmax(-1).gather(1, answer.likeliest)
+        return
+    states = _values(model.base_model(**inputs).last_hidden_state)[0]
+    if answer.states and answer.states.width == states.shape[1]:
+        yield "hidden states", normalize(states)
+    has_head = type(model).__name__.endswith("Classification") and not any(
+        each.is_meta for each in model.parameters()
+    )
+    if "classify" in answer.task and has_head:
+        yield "scores", model(**inputs).logits.reshape(answer.values.shape)
+    elif answer.task == "embed" and pooling:
+        yield "embedding", normalize(pooling(states)[: len(answer.values)], dim=0)
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        raise IsolatedError("the checkpoint lacks some of its reference's weights")
+    return tensor
+
+
+def _served(answer: Answer, quantity: str) -> torch.Tensor:
+    if quantity == "hidden states" and answer.states:
+        return normalize(answer.states.read(torch.arange(answer.states.count)))
+    return normalize(answer.values, dim=0) if quantity == "embedding" else answer.values
+
+
+def _gap(values: torch.Tensor, exact: torch.Tensor) -> float:
+    """The median over tokens of each token's gap. In half precision a few tokens may go to other experts."""
+    gaps = (values - exact).reshape(len(exact) if exact.dim() > 1 else 1, -1)
+    return float(gaps.norm(dim=1).median()) if gaps.isfinite().all() else float("inf")
