@@ -26,3 +26,15 @@ def cli(capsys):
             return CaseResult(main(list(map(str, arguments))), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def verify_model(cli, monkeypatch, tmp_path):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    # At another level, the next engine would configure logging again, and drop the handler of `caplog`.
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    small = ("--kv-cache-memory-bytes", 2**27, "--max-num-seqs", 4, "--report", tmp_path / "report.json")
+    yield lambda model, *flags: cli("verify", "--json", "--model", model, *small, *flags)
+    cleanup_dist_env_and_memory()

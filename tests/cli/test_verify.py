@@ -61,18 +61,6 @@ def test_a_kernel_that_would_serve_but_is_unavailable_is_no_pass(cli, monkeypatc
     assert "The ascend kernel was not run" in out
 
 
-@pytest.fixture
-def verify_model(cli, monkeypatch, tmp_path):
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
-    # At another level, the next engine would configure logging again, and drop the handler of `caplog`.
-    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
-    small = ("--kv-cache-memory-bytes", 2**27, "--max-num-seqs", 4, "--report", tmp_path / "report.json")
-    yield lambda model, *flags: cli("verify", "--json", "--model", model, *small, *flags)
-    cleanup_dist_env_and_memory()
-
-
 @pytest.mark.parametrize(
     ("build", "flags", "topic"),
     [
@@ -87,7 +75,8 @@ def test_a_model_that_the_engine_gets_right(verify_model, tmp_path, build, flags
     outcome = verify_model(tmp_path if build and build(tmp_path) else "openai/whisper-tiny", *flags)
     assert outcome.code == 0, outcome.out
     assert outcome.data["backends"] == ["PLUGIN_TORCH"]
-    assert outcome.data["inputs"][-1]["input"] == topic
+    assert topic in [row["input"] for row in outcome.data["inputs"]]
+    assert {block["ok"] for block in outcome.data["blocks"]} == {True}
     assert {layer["probe"] for layer in outcome.data["layers"]} == {"passed"}
 
 
@@ -104,7 +93,10 @@ def test_a_model_whose_window_is_one_key_too_wide(verify_model, tmp_path, wide_w
     tiny_models.mistral(tmp_path, window=40)
     outcome = verify_model(tmp_path, "--dtype", "float32")
     assert outcome.code == 1
-    assert [row["ok"] for row in outcome.data["inputs"]] == [True, False, False]
+    assert [row["ok"] for row in outcome.data["inputs"]] == [True, False, False, False]
+    assert outcome.data["first_wrong"] == "model.layers.0.self_attn"
+    assert 40 <= outcome.data["blocks"][0]["position"] < 48  # the first rows may give that key no weight
+    assert "The probe failed there too" in outcome.data["verdict"]
 
 
 def test_the_probe_needs_no_weights_and_sees_one_key_in_bfloat16(verify_model, tmp_path, wide_window):

@@ -4,8 +4,10 @@ import fnmatch
 import json
 import sys
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -207,3 +209,12 @@ def on_another_platform(monkeypatch):
     from vllm_attn_plugin.engine import policy
 
     monkeypatch.setattr(policy, "_host", policy.Policy())
+
+
+def on_real_triton(name):
+    """A copy of one of vLLM's modules. Without a GPU, the original has its kernels on a placeholder."""
+    import triton
+
+    import_module(name)
+    with mock.patch.multiple("vllm.triton_utils", triton=triton, tl=triton.language):
+        return pristine(name)

@@ -1,6 +1,7 @@
 """Compares what the engine serves with the whole reference model, which has to fit the host in float32."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,11 +24,13 @@ from vllm_attn_plugin.models.interception import (
 )
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.tables import constructed_again, fill_tables, remember_arguments
-from vllm_attn_plugin.models.weightless import META
+from vllm_attn_plugin.models.weightless import CPU, META
 
 # The engine may be FLOOR from the exact result, plus FACTOR times as far as the reference is when it rounds
 # alike.
 FLOOR, FACTOR = 1e-3, 4
+# A router's choice can turn on a rounding, which moves the answer more than the rounding does.
+_EXPERTS_FACTOR = 3
 
 
 class TooLargeError(IsolatedError):
@@ -80,9 +83,13 @@ def compare_answers(
             found.append((answer, quantity, _gap(served, exact), _gap(expected[1][quantity], exact)))
     # A few numbers say little of the rounding, so all answers of one quantity share the largest estimate.
     noise = {quantity: max(each[3] for each in found if each[1] == quantity) for _, quantity, _, _ in found}
+    is_routed = deployment.dtype != torch.float32 and any(
+        "Experts" in type(m).__name__ for m in model.modules()
+    )
+    factor = FACTOR * (_EXPERTS_FACTOR if is_routed else 1)
     return [
         AnswerResult(
-            answer.topic, quantity, answer.inputs["input_ids"].shape[1], gap, FLOOR + FACTOR * noise[quantity]
+            answer.topic, quantity, answer.inputs["input_ids"].shape[1], gap, FLOOR + factor * noise[quantity]
         )
         for answer, quantity, gap, _ in found
     ]
@@ -104,9 +111,16 @@ def _whole_model(deployment: Deployment) -> tuple[Any, dict]:
     fill_tables(model)
     for module in model.modules():
         if any(each.is_meta for each in module.buffers(recurse=False)):
-            module._buffers.update(constructed_again(module)._buffers)
+            with suppress(KeyError):  # it was copied, not constructed. If its buffer is used, the run fails
+                module._buffers.update(constructed_again(module)._buffers)
     follow(model, deployment.disputes)
-    return model, Weights(model, files).load("")
+    quantised = Weights(model, files).load("")
+    # A weight that the checkpoint lacks, such as an unused pooler's, matters only if an answer shows it.
+    for module in model.modules():
+        for name, each in list(module.named_parameters(recurse=False)):
+            if each.is_meta:
+                setattr(module, name, torch.nn.Parameter(torch.full_like(each, torch.nan, device=CPU)))
+    return model, quantised
 
 
 def _attend(
@@ -123,7 +137,7 @@ def _expected(
         inputs["decoder_input_ids"] = inputs.pop("input_ids")
     elif deployment.has_spans:
         inputs |= masks_for_generate(
-            model, {name: each for name, each in inputs.items() if name in TYPE_ARGUMENTS}
+            model, {name: each for name, each in inputs.items() if name in TYPE_ARGUMENTS}, CPU
         )
     if answer.likeliest is not None:
         logits = _values(model(**inputs, use_cache=False).logits)[0, -len(answer.likeliest) :]
@@ -132,17 +146,17 @@ def _expected(
     states = _values(model.base_model(**inputs).last_hidden_state)[0]
     if answer.states and answer.states.width == states.shape[1]:
         yield "hidden states", normalize(states)
-    has_head = type(model).__name__.endswith("Classification") and not any(
-        each.is_meta for each in model.parameters()
-    )
-    if "classify" in answer.task and has_head:
-        yield "scores", model(**inputs).logits.reshape(answer.values.shape)
+    if "classify" in answer.task and type(model).__name__.endswith("Classification"):
+        if (
+            (scores := model(**inputs).logits).isfinite().all()
+        ):  # or else vLLM made the head from other weights
+            yield "scores", scores.reshape(answer.values.shape)
     elif answer.task == "embed" and pooling:
         yield "embedding", normalize(pooling(states)[: len(answer.values)], dim=0)
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_meta:
+    if tensor.isnan().any():
         raise IsolatedError("the checkpoint lacks some of its reference's weights")
     return tensor
 

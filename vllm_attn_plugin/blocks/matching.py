@@ -13,8 +13,18 @@ _HOLDS_MORE = re.compile("(Layer|Block|Model|Encoder|Decoder|Head|Pooler|Pooling
 _FEED_FORWARD = ("mlp", "feed_forward", "ffn", "intermediate")
 
 
-def attention_blocks(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """The outermost modules that mix tokens and hold their own projections, in either library."""
+def attention_blocks(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """The outermost modules that mix tokens and hold their own projections, in either library.
+
+    A block that the model holds twice is given once, under its first path.
+    """
+    paths: dict[torch.nn.Module, str] = {}
+    for path, block in _blocks_under(model, ""):
+        if paths.setdefault(block, path) == path:
+            yield path, block
+
+
+def _blocks_under(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
     name, children = type(module).__name__, dict(module.named_children())
     is_block = (
         _MIXES_TOKENS.search(name)
@@ -26,7 +36,7 @@ def attention_blocks(module: torch.nn.Module, path: str = "") -> Iterator[tuple[
         yield (f"{path}.self", children["self"]) if "self" in children else (path, module)
         return
     for own, child in children.items():
-        yield from attention_blocks(child, f"{path}.{own}".lstrip("."))
+        yield from _blocks_under(child, f"{path}.{own}".lstrip("."))
 
 
 def counterpart(name: str, candidates: Iterable[str]) -> str | None:

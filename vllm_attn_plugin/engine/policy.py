@@ -82,6 +82,9 @@ class Policy:
         `explain` calls it in a process of its own.
         """
 
+    def assume_quantisation(self, config: VllmConfig) -> None:
+        """For `explain`, raise any refusal that the vendor's reading of a quantised checkpoint brings."""
+
     # Stages of start-up that only some platforms hook. See `lifecycle.py`.
 
     def check_config(self, config: VllmConfig, vendor_check: Callable[[], None]) -> None:

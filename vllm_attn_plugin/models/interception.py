@@ -48,14 +48,16 @@ def computed_mask(**options: Any) -> torch.Tensor:
     return eager_mask(**options | {"device": CPU, "allow_is_bidirectional_skip": False})
 
 
-def masks_for_generate(model: Any, types: dict[str, torch.Tensor]) -> dict[str, Any]:
+def masks_for_generate(
+    model: Any, types: dict[str, torch.Tensor], device: torch.device = META
+) -> dict[str, Any]:
     """The inputs that give a model the masks of `generate`, if it has its own. `forward` may make others."""
     # vLLM pools with the generating class, less its head.
     is_headless = model.base_model is model and type(model).__module__.startswith("transformers.")
     generator = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model.config), None) if is_headless else model
     if not (types and hasattr(generator, "create_masks_for_generate")):
         return {}
-    embeddings = torch.empty(*next(iter(types.values())).shape, 1, dtype=model.dtype, device=META)
+    embeddings = torch.empty(*next(iter(types.values())).shape, 1, dtype=model.dtype, device=device)
     masks = generator.create_masks_for_generate(
         model.config, embeddings, None, None, None, is_first_iteration=True, **types
     )

@@ -88,6 +88,9 @@ def _beside_sdpa() -> Iterator[Workload]:
     }
     for name, shape in shapes.items():
         yield _attention(name, shape, "SDPA")
+    tower = (Visibility(4096, 4096, causal=False),) * 4
+    for size in range(8, 257, 8):
+        yield _attention(f"tower-{size}", Shape(tower, 16, 16, size), "SDPA", default_on="none")
     yield _attention("soft-cap", replace(causal, softcap=50.0), "uncapped SDPA")
     yield _attention("fp8-decode", replace(_DECODE, cache_dtype=fp8), "device copy")
     brief = {

@@ -12,6 +12,7 @@ from vllm_attn_plugin.cli.bench import (
     diffusion,
     engine,
     generation,
+    latent,
     memory,
     metadata,
     pieces,
@@ -27,7 +28,7 @@ from vllm_attn_plugin.kernels.route import default_kernel
 
 WORKLOADS: list[Workload | engine.Cell] = [
     each
-    for group in (attention, pieces, diffusion, metadata, plan, generation, engine)
+    for group in (attention, latent, pieces, diffusion, metadata, plan, generation, engine)
     for each in group.WORKLOADS
 ]
 

@@ -21,6 +21,7 @@ class Contest(NamedTuple):
     ours: Callable[[], Any]
     peers: list[Peer]
     plan: Callable[[], object] | None = None  # the per-step work, which `ours` leaves out
+    least_ms: float | None = None  # what the card's bandwidth and arithmetic allow
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,10 @@ def measure(workload: Workload, kernel: Kernel, device: torch.device, peer_secon
     for row in result.peers:
         if row.name in times:
             row.ms, row.ratio = times[row.name], times[row.name] / times["ours"]
+    if contest.least_ms is not None:
+        result.peers.append(
+            PeerResult("the card's limit", contest.least_ms, contest.least_ms / times["ours"])
+        )
     if contest.plan is not None:
         result.plan_ms = _host_ms(contest.plan, device)
     return result

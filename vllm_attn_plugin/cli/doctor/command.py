@@ -35,6 +35,7 @@ def run(arguments: Namespace) -> Report:
         problems += plugins.obstacles() if settings.backend() != settings.OFF else ()
 
     decided = "starts" in engine.answers and "unavailable" in kernels.answers
+    decided &= all(f"patch {name}" in engine.answers for name in engine.answers.get("patches", ()))
     if not decided and (engine.timed_out or kernels.timed_out):
         warnings.append(f"Importing took over {arguments.time_limit} s. Try again, or raise --time-limit.")
     data = {

@@ -1,6 +1,7 @@
 """Builds a model's layers as vLLM would, on the meta device and in a process of their own."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
 
 TIME_LIMIT = 300.0  # seconds
+_OF_A_HOST = re.compile("cuda|triton|device|meta|kernel|platform|not subscriptable", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     config.parallel_config, config.kv_transfer_config = ParallelConfig(), None
     config.attention_config.backend, config.attention_config.backend_per_kind = None, {}
     config.cache_config.cache_dtype = "auto"
+    if config.model_config.quantization is None:  # it may stand for another platform's
+        config.quant_config = None
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         entry_points.register()
         state = state_of(config)
@@ -64,7 +68,8 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         state.policy, state.requests, state.unavailable_kernel = host_policy(), {}, None
         select_kinds(config)
         for package in state.policy.worker_patches:
-            install(*patches_in(package))
+            # Before vLLM 0.31 there is no runner for the CPU, and building a model needs none.
+            install(*(patch for patch in patches_in(package) if not any(patch.lost_modules())))
         distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
         remember_arguments()
@@ -78,5 +83,9 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
             # The checks in vLLM's Transformers backend depend on no device, so start-up would fail too.
             if isinstance(error, ValueError) and config.model_config.using_transformers_backend():
                 return DryBuild(refusal=f"{one_line(error, 600)}{native_class_advice(config.model_config)}")
+            if isinstance(error, TypeError | LookupError | ArithmeticError) and not _OF_A_HOST.search(
+                str(error)
+            ):
+                return DryBuild(refusal=f"vLLM cannot build this configuration: {one_line(error, 600)}")
             return DryBuild(failure=one_line(error, 600))
     return DryBuild(state.layers)

@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_attn_plugin.engine.policy import Policy
@@ -25,7 +25,14 @@ def configure_for(platform: str | None, engine_args: Any) -> VllmConfig:
                 ("support_static_graph_mode", True),
             ):
                 stack.enter_context(mock.patch.object(type(current_platform), method, return_value=answer))
-        return engine_args.create_engine_config()
+        if platform in (None, platform_name()):
+            return engine_args.create_engine_config()
+        # This host may lack the format, and how weights are stored changes no layer's rule.
+        engine_args.quantization = None
+        stack.enter_context(mock.patch.object(ModelConfig, "_verify_quantization"))
+        config = engine_args.create_engine_config()
+    policy.assume_quantisation(config)
+    return config
 
 
 def assumed_policy(platform: str) -> Policy:

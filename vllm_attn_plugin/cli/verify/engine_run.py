@@ -30,6 +30,13 @@ class Outcome:
     error: Exception | None = None  # of the engine
     media_error: Exception | None = None  # of the reference's processor
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the engine broke down, as opposed to rejecting the request."""
+        name = type(self.error).__name__
+        is_rejected = isinstance(self.error, ValueError) or "Validation" in name or "PromptUpdate" in name
+        return self.error is not None and not is_rejected
+
 
 class EngineRun:
     """The engine core must be in this process."""
@@ -45,7 +52,12 @@ class EngineRun:
         self._folders: list[Path] = []
 
     def outcomes(self, inputs: list[Input]) -> list[Outcome]:
-        outcomes = [self._recorded(each) for each in inputs]
+        """One for each input, up to the first that the engine fails on: it would never end another."""
+        outcomes = []
+        for given in inputs:
+            outcomes.append(self._recorded(given))
+            if outcomes[-1].has_failed:
+                return outcomes
         # Blocks are recorded without graphs, so the answers that are served need a run of their own.
         for outcome in outcomes if self.has_graphs else ():
             if outcome.answer and outcome.record:
@@ -55,6 +67,7 @@ class EngineRun:
                     outcome.answer = replace(served, states=outcome.answer.states)
                 except Exception as error:
                     outcome.error = error
+                    break
         return outcomes
 
     def _recorded(self, given: Input) -> Outcome:

@@ -19,11 +19,10 @@ def processor_of(model: Any) -> Any:
 def placeholder(model: Any, modality: str) -> str:
     from vllm.model_executor.model_loader import get_model_cls
 
-    if model.using_transformers_backend():
-        processor = processor_of(model)
-        return str(
-            getattr(processor, "boi_token" if "Gemma3" in type(processor).__name__ else f"{modality}_token")
-        )
+    processor = processor_of(model)
+    name = type(processor).__name__
+    if model.using_transformers_backend() or name.startswith("Gemma4"):
+        return str(getattr(processor, "boi_token" if "Gemma3" in name else f"{modality}_token"))
     return get_model_cls(model).get_placeholder_str(modality, 0) or ""
 
 

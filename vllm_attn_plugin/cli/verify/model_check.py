@@ -79,8 +79,7 @@ def _note(outcome: Outcome, found: Comparison, with_prompts: bool) -> None:
         else lambda error: f"{type(error).__name__} (see --with-prompts)"
     )
     if outcome.error:
-        is_rejected = isinstance(outcome.error, ValueError) or "Validation" in type(outcome.error).__name__
-        listed, verb = (found.not_run, "rejected") if is_rejected else (found.problems, "failed on")
+        listed, verb = (found.problems, "failed on") if outcome.has_failed else (found.not_run, "rejected")
         listed.append(f"the engine {verb} {given.topic}: {said(outcome.error)}")
     if outcome.media_error:
         found.not_run.append(f"{given.topic}, which transformers cannot prepare: {said(outcome.media_error)}")

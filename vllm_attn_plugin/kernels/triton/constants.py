@@ -20,9 +20,10 @@ class Variant(NamedTuple):
     aligned: bool  # every head of every key and value starts at a multiple of 16 bytes
     has_prefix: bool
     positive_scale: bool
+    strides_of_8: bool = False  # all strides of tokens and heads are multiples of 8, but not all of 16
 
 
-class _Fields(str):
+class Fields(str):
     """Named constants that are also a string, since Triton turns constants into JSON for vLLM's hooks."""
 
     @classmethod
@@ -32,7 +33,7 @@ class _Fields(str):
         return constants
 
 
-class Head(_Fields):
+class Head(Fields):
     """One head of the keys or the values. The device holds it as `parts` tiles, side by side."""
 
     size: int
@@ -43,7 +44,7 @@ class Head(_Fields):
     dim_stride: int
 
 
-class Constants(_Fields):
+class Constants(Fields):
     kv_heads: int
     group: int
     k: Head
@@ -53,6 +54,7 @@ class Constants(_Fields):
     wide_offsets: bool  # offsets within a page or a tile can pass int32
     has_prefix: bool
     positive_scale: bool
+    strides_of_8: bool
     softcap: bool
     native_tanh: bool
     launches_early: bool  # see `early_launch.py`
@@ -98,6 +100,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
         wide_offsets=longest_stride * (max(keys, page) + max(k.padded, v.padded)) >= 2**31,
         has_prefix=variant.has_prefix,
         positive_scale=variant.positive_scale,
+        strides_of_8=variant.strides_of_8,
         softcap=layer.softcap,
         native_tanh=layer.softcap and layer.dtype != torch.float32 and tuning.is_hopper(layer.device),
         launches_early=tuning.is_hopper(layer.device),

@@ -1,6 +1,7 @@
 """Binds a schedule and a layer's tensors to the device program."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,6 +166,7 @@ class Launches(Lowering):
             aligned=not any(offset % 16 for offset in offsets),
             has_prefix=self.has_prefix,
             positive_scale=operands.scoring.scale > 0,
+            strides_of_8=gcd(16, *(stride for each in operands[:4] for stride in each.stride()[:-1])) == 8,
         )
         tiles = tuning.tiles_for(self.layer)
         return {tile: Program.of(tile, constants_for(self.layer, tile, variant), arguments) for tile in tiles}

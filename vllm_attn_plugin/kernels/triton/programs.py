@@ -37,6 +37,15 @@ def attend_tile(
     """
     if C.launches_early:
         await_earlier_launches()
+    if C.strides_of_8:  # Triton sees only multiples of 16, and would otherwise move one element at a time
+        out_token, out_head, q_token, q_head = (
+            _of_8(out_token),
+            _of_8(out_head),
+            _of_8(q_token),
+            _of_8(q_head),
+        )
+        k_page, k_stride, k_head = _of_8(k_page), _of_8(k_stride), _of_8(k_head)
+        v_page, v_stride, v_head = _of_8(v_page), _of_8(v_stride), _of_8(v_head)
     flags = (causal, causals, window, windows, prefix, prefixes)
     batch = (out_rows, query_starts, work, uniform_query_len, keys, flags, spans, span_rows)
     is_fp8: tl.constexpr = key.dtype.element_ty.primitive_bitwidth == 8
@@ -91,6 +100,11 @@ def attend_tile(
             store_result(target, result[part], tl.arange(0, C.rows), dims, place, C)
     else:
         contribute(target, result, top + tl.log2(total), partials, arrivals, tl.cdiv(tiles, share), place, C)
+
+
+@triton.jit
+def _of_8(stride):
+    return stride // 8 * 8
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from math import prod
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -118,6 +119,18 @@ class AscendPolicy(Policy):
         else:
             vendor_check()
         # Select again: only now has vllm-ascend read the checkpoint's quantisation.
+        self._select_for_cache(config)
+
+    def assume_quantisation(self, config: VllmConfig) -> None:
+        from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+        model = config.model_config
+        description = get_hf_file_to_dict("quant_model_description.json", model.model, model.revision) or {}
+        if description.get("kv_cache_type") == "C8":
+            config.quant_config = SimpleNamespace(enable_c8_quant=True)
+            self._select_for_cache(config)
+
+    def _select_for_cache(self, config: VllmConfig) -> None:
         if getattr(config.quant_config, "enable_c8_quant", False) and not settings.skips(_QUANTISED_CACHE):
             selector.select_kinds(config)
             refuse(self.problems(config, selector.select_model(config)))

@@ -30,6 +30,8 @@ class Mender:
         self.length, self.dtype = length, config.model_config.dtype
         self.uses_mrope = config.model_config.uses_mrope
         self._rotaries: dict[tuple, torch.nn.Module] = {}  # so that layers share a table, as they did
+        self._rebuilt: set[torch.nn.Module] = set()
+        self.text_config = config.model_config.hf_text_config
 
     def rotate(self, layer: Any, reference: ReferenceLayer, whole_sequences: bool) -> None:
         """Replace the rotary embedding in the layer's block.
@@ -71,6 +73,14 @@ class Mender:
                     layout = Layout.PAIRS if sines[0, 0, 0] == sines[0, 0, 1] else Layout.HALVES
                     angles = modules.DynamicAngles(rule.frequencies, rule.dynamic, whole_sequences)
                     setattr(parent, name, modules.TransformersRotary(angles, layout))
+
+    def rebuild_tables(self) -> None:
+        """On the Transformers backend, compute tables in float32. Some classes use the model's dtype."""
+        for module in self.model.modules():
+            is_rotary = "Rotary" in type(module).__name__ and module not in self._rebuilt
+            if is_rotary and list(inspect.signature(type(module)).parameters)[:1] == ["config"]:
+                module._buffers.update(type(module)(getattr(module, "config", self.text_config))._buffers)
+                self._rebuilt.add(module)
 
     def _rotary(self, old: Any, rule: PositionRule, magnitude: float, whole_sequences: bool) -> Any:
         if rule.dynamic and whole_sequences:

@@ -159,6 +159,8 @@ class _Audit:
             if self.run.uses_transformers:
                 if rule.dynamic:
                     mender.fix_dynamic_scaling(rule, not layer.spec.cached)
+                else:
+                    mender.rebuild_tables()
                 continue
             order = self.orders.get(name)
             if order is not None and order.tolist() != sorted(

@@ -1,0 +1,1 @@
+"""The kernels of latent attention, whose rule is in `visibility/latent.py`."""
