@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
@@ -17,30 +16,41 @@ from vllm_attn_plugin.kernels.latent import list_launch
 from vllm_attn_plugin.kernels.latent.list_tiles import ListTile
 
 DEVICE = torch.device("cuda", 0)
-# Heads, keys, warps and stages.
-NARROW = [(16, 64, 4, 2), (16, 32, 4, 3), (16, 32, 4, 2), (16, 64, 4, 3), (32, 32, 4, 3)]
-LEADING = [(16, 64, 4, 2), (16, 64, 4, 3), (16, 64, 4, 1), (32, 64, 4, 2), (64, 64, 8, 2)]
-WIDE = [(64, 64, 8, 2), (64, 32, 8, 3), (64, 32, 8, 4)]
+# Heads, keys, warps, stages, the width of a part, and whether keys lead.
+CANDIDATES = [
+    *(
+        (16, *each, False)
+        for each in ((64, 4, 2, 128), (64, 4, 3, 128), (64, 8, 3, 128), (32, 4, 3, 128), (32, 4, 3, 512))
+    ),
+    *((32, *each, False) for each in ((32, 4, 3, 128), (64, 8, 3, 128), (32, 8, 3, 128))),
+    *((heads, 64, 4, 2, 128, True) for heads in (16, 32)),
+    *(
+        (64, 64, 8, 2, width, leads)
+        for width, leads in ((128, True), (256, True), (256, False), (512, False))
+    ),
+]
 TILES = [
-    *(ListTile(*each, part_width=width) for each in NARROW for width in (128, 512)),
-    *(ListTile(*each, keys_lead=True, unchained=each[2] == 8, part_width=128) for each in LEADING),
-    *(ListTile(*each, keys_lead=True, part_width=64) for each in LEADING[::3]),
-    *(ListTile(*each, unchained=True, part_width=width) for each in WIDE for width in (256, 512)),
-    ListTile(*WIDE[0], unchained=True, part_width=128),
+    ListTile(*sizes, part_width=width, keys_lead=leads, unchained=sizes[0] == 64, steady=steady)
+    for *sizes, width, leads in CANDIDATES
+    for steady in ([True, False] if sizes[:2] in ([64, 64], [16, 64]) and width == 128 else [True])
 ]
 
 
 def tiles_of(shape):
-    fewest = min(shape.heads, 32) if shape.rows >= 8 else 16
+    fewest = (
+        min(shape.heads, 64 if shape.rows >= 8 and not shape.packed and shape.heads > 64 else 32)
+        if shape.rows > 1
+        else 16
+    )
     return [tile for tile in TILES if fewest <= tile.heads <= shape.heads]
 
 
 def compile_ahead(shape, tile):
     """Triton's cache on disk hands the program to the process that times it."""
     try:
-        list_launch.attend(replace(shape, rows=1, sequence_rows=1).call(DEVICE), tile)
+        list_launch.attend(shape.call(DEVICE), tile).cpu()
     except Exception as error:
-        return str(error)[-200:]
+        return repr(error)[:80]
     return None
 
 
@@ -48,29 +58,30 @@ def microseconds(call, tile):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         list_launch.attend(call, tile)
-    return 1000 * do_bench(graph.replay, warmup=1, rep=6, return_mode="median")
+    return 1000 * do_bench(graph.replay, warmup=1, rep=3, return_mode="median")
 
 
 def main(*patterns):
     shapes = {name: shape for name, shape in SHAPES.items() if any(map(partial(fnmatch, name), patterns))}
     kinds = {
-        name: replace(shape, rows=1, sequence_rows=1, keys=512, filled=1) for name, shape in shapes.items()
+        name: replace(shape, rows=1, sequence_rows=1, keys=2048, filled=1) for name, shape in shapes.items()
     }
     wanted = list({(kinds[name], tile) for name, shape in shapes.items() for tile in tiles_of(shape)})
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as pool:
-        errors = dict(zip(wanted, pool.map(compile_ahead, *zip(*wanted, strict=True)), strict=True))
-    print(*{f"{tile[:4]}: {error}" for (_, tile), error in errors.items() if error}, sep="\n")
+    # A process for each, since a program that faults takes its process's device with it.
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=1) as pool:
+        errors = dict(zip(wanted, pool.starmap(compile_ahead, wanted, 1), strict=True))
+    print(*(f"{kind} {tuple(tile)}: {error}" for (kind, tile), error in errors.items() if error), sep="\n")
     for name, shape in shapes.items():
         call, times = shape.call(DEVICE), {}
         expected = list_launch.attend(call, TILES[0])
         splitting = (
-            [(1, 64)] if shape.rows > 256 else product((1, 2, 3), (64, 128) if shape.rows == 1 else (64,))
+            [(1, 64)] if shape.rows > 256 else product((1, 2), (32, 64, 128) if shape.rows == 1 else (64,))
         )
         for tile, (programs, keys) in product(tiles_of(shape), splitting):
             if not errors[kinds[name], tile]:
                 tile = tile._replace(programs_per_unit=programs, split_keys=keys)
                 is_right = (list_launch.attend(call, tile) - expected).abs().max() < 0.03
-                times[" ".join(str(int(each)) for each in tile[:9]) + " WRONG" * (not is_right)] = (
+                times[" ".join(str(int(each)) for each in tile[:11]) + " WRONG" * (not is_right)] = (
                     microseconds(call, tile)
                 )
         print(name, *(f"[{tile}] {times[tile]:.1f}" for tile in sorted(times, key=times.get)), flush=True)

@@ -14,7 +14,15 @@ ASCEND_PATCHES = "vllm_attn_plugin.platforms.ascend.patches"
 XPU_PATCHES = "vllm_attn_plugin.platforms.xpu.patches"
 CPU_PATCHES = "vllm_attn_plugin.platforms.cpu.patches"
 DIFFUSION_PATCHES = "vllm_attn_plugin.diffusion.patches"
-PATCH_PACKAGES = (HOOKS, FIXES, ASCEND_PATCHES, XPU_PATCHES, CPU_PATCHES, DIFFUSION_PATCHES)
+PATCH_PACKAGES = (
+    HOOKS,
+    FIXES,
+    ASCEND_PATCHES,
+    XPU_PATCHES,
+    f"{XPU_PATCHES}.chosen",
+    CPU_PATCHES,
+    DIFFUSION_PATCHES,
+)
 
 
 def register() -> None:

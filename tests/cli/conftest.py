@@ -38,3 +38,13 @@ def verify_model(cli, monkeypatch, tmp_path):
     small = ("--kv-cache-memory-bytes", 2**27, "--max-num-seqs", 4, "--report", tmp_path / "report.json")
     yield lambda model, *flags: cli("verify", "--json", "--model", model, *small, *flags)
     cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def explain(cli, tmp_path):
+    def run(checkpoint, *flags):
+        (folder := tmp_path / "my model").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(checkpoint))
+        return cli("explain", folder, *flags)
+
+    return run

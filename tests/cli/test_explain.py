@@ -1,4 +1,3 @@
-import json
 import sys
 
 import pytest
@@ -7,16 +6,6 @@ from tests.support import checkpoints
 from tests.support.forecasts import FORECASTS
 from tests.support.layers import plugin  # noqa: F401
 from vllm_attn_plugin import settings
-
-
-@pytest.fixture
-def explain(cli, tmp_path):
-    def run(checkpoint, *flags):
-        (folder := tmp_path / "my model").mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(checkpoint))
-        return cli("explain", folder, *flags)
-
-    return run
 
 
 def test_each_kind_of_layer_is_drawn(explain):

@@ -10,6 +10,7 @@ from tests.support import tiny_models
 from tests.support.sabotage import sabotage
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.verify import conformance
+from vllm_attn_plugin.kernels.latent import in_torch
 from vllm_attn_plugin.kernels.torch.kernel import KERNEL
 
 
@@ -18,6 +19,7 @@ def small_cases(monkeypatch):
     for name in ("CASES", "LIMIT_CASES"):
         small = [case for case in getattr(conformance, name) if case.size < 5e6 and not case.blocks]
         monkeypatch.setattr(conformance, name, small)
+    monkeypatch.setattr(conformance, "LATENT_CASES", conformance.LATENT_CASES[:2])
 
 
 def test_a_right_kernel(cli, engine_kernel, small_cases):
@@ -26,6 +28,7 @@ def test_a_right_kernel(cli, engine_kernel, small_cases):
     assert code == 0
     assert cells["spans"].startswith("ok")
     assert cells["soft cap"].startswith("falls back" if engine_kernel == "xpu" else "ok")
+    assert cells["latent attention"].startswith("ok 2/2" if engine_kernel == "torch" else "falls back")
     assert "report" not in out
 
 
@@ -54,6 +57,7 @@ def test_a_kernel_that_would_serve_but_is_unavailable_is_no_pass(cli, monkeypatc
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(conformance, "CASES", conformance.CASES[:1])
     monkeypatch.setattr(conformance, "LIMIT_CASES", ())
+    monkeypatch.setattr(conformance, "LATENT_CASES", conformance.LATENT_CASES[:1])
     assert cli("verify").code == 0
     monkeypatch.setenv(settings.BACKEND_VARIABLE, "ascend")
     code, out, _ = cli("verify")
@@ -137,3 +141,10 @@ def test_a_dead_device_ends_the_run_with_the_error_that_killed_it(cli, tmp_path,
         outcome = cli("verify", "--kernel", "ascend", "--json", "--report", tmp_path / "report.json")
     assert outcome.code == 1
     assert "runs no more operators after this error" in outcome.data["error"]
+
+
+def test_a_wrong_latent_kernel_fails(cli, small_cases, monkeypatch, tmp_path):
+    monkeypatch.setattr(conformance, "CASES", conformance.CASES[:1])
+    monkeypatch.setattr(in_torch, "attend", lambda call, own=in_torch.attend: own(call) * 1.1)
+    outcome = cli("verify", "--kernel", "torch", "--json", "--report", tmp_path / "report.json")
+    assert (outcome.code, outcome.data["smallest_failure"]["case"]) == (1, "a range")

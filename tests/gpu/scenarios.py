@@ -7,15 +7,20 @@ It leaves its measurements in `FOLDER/outcome.json`. `error` is the gap from the
 import json
 import os
 import sys
+import time
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 
 from tests.gpu import models
 from tests.gpu.gaps import Answer, canvas_gaps, embedding_gaps, greedy_gaps, summary
-from tests.support import tiny_models
+from tests.support import latent_models, latent_on_triton, tiny_models
 from tests.support.server import serve
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.cli.main import main as vllm_attn
 
 ENVIRONMENT = {
@@ -45,6 +50,7 @@ DECODE_GRAPHS = COMPILED | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 UNWARMED = {"kernel_config": {"enable_jit_warmup": False}}
 LOOKUP = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 NGRAM = UNWARMED | {"speculative_config": LOOKUP}
+NO_EXPERTS = {"first_k_dense_replace": 3}  # vLLM routes with a compiled operator
 # Around pages, tiles, the window of 24 and the token budget, then long enough to split.
 LENGTHS = (1, 2, 15, 16, 17, 23, 24, 25, 64, 100, 255, 257, 700, 1500, 2100)
 COUNTERS = ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens", "num_preemptions")
@@ -268,6 +274,57 @@ def served(folder):
     return compared(answers, greedy_gaps, model, mask=wrong) | seen
 
 
+def latent(build, wrong, folder):
+    latent_on_triton.portable_model(patch := pytest.MonkeyPatch())
+    latent_on_triton.on_our_backend(patch)
+    model, engine = (
+        build(folder, **NO_EXPERTS),
+        Engine(folder, max_model_len=512, max_num_batched_tokens=96, **UNWARMED),
+    )
+    answers = engine.generate([tokens(count) for count in LENGTHS if count < 300])
+    answers += engine.generate([each.prompt + each.tokens[:20] for each in answers])
+    return engine.outcome(answers, greedy_gaps, model, positions=build(None, **NO_EXPERTS, **wrong))
+
+
+def xpus_choice(folder):
+    """On XPU's backend for V3.2: the choice and the answers, with each kernel made the slower in turn."""
+    from vllm_attn_plugin.engine.probe.layer_probe import probe_model
+    from vllm_attn_plugin.engine.state import state_of
+    from vllm_attn_plugin.platforms.xpu import latent_choice, latent_stock
+
+    def slowed(function):
+        return lambda *args, **options: torch.cuda._sleep(4 * 10**6) or function(*args, **options)
+
+    def choose(owner, name):
+        with mock.patch.object(owner, name, slowed(getattr(owner, name))):
+            began = time.perf_counter()
+            latent_choice.choose_kernels(config, torch.device("cuda", 0))
+            seconds = time.perf_counter() - began
+        selection = next(iter(state_of(config).layers.values())).selection
+        answers = engine.generate([tokens(count) for count in (1, 17, 100, 255)])
+        probed = [f"{each.verdict} {each.text}".strip() for each in engine.llm.collective_rpc(probe_model)[0]]
+        return {
+            "kernel": selection.kernel,
+            "reason": selection.reason,
+            "probed": probed,
+            "seconds": seconds,
+        } | (compared(answers, greedy_gaps, model))
+
+    os.environ[settings.BACKEND_VARIABLE] = "auto"
+    latent_on_triton.portable_model(patch := pytest.MonkeyPatch())
+    latent_on_triton.on_xpus_backend(patch)
+    model = latent_models.v32(
+        folder, **NO_EXPERTS, num_attention_heads=16, num_key_value_heads=16, index_topk=128
+    )
+    options = {"dtype": "float16", "max_model_len": 512, "block_size": 64, "enforce_eager": True}
+    engine = Engine(folder, COMPILED, **options, **UNWARMED)
+    config, seam = engine.llm.llm_engine.vllm_config, latent_stock.LISTS
+    return {
+        "ours slowed": choose(latent_stock, "_attend"),
+        "theirs slowed": choose(import_module(seam.module), seam.name),
+    }
+
+
 def verification(flags, folder):
     """The report of `vllm-attn verify --model`."""
     tiny_models.gemma2(folder)
@@ -291,6 +348,8 @@ SCENARIOS = {
         decoder, tiny_models.gemma2, compilation=DECODE_GRAPHS | {"cudagraph_mode": "FULL"}
     ),
     "draft_model": draft_model,
+    "deepseek_v3": partial(latent, latent_models.v3, {"rope_interleave": False}),
+    "deepseek_v32": partial(latent, latent_models.v32, {"index_topk": 25}),
     "ngram": partial(decoder, tiny_models.mistral, **NGRAM),
     "sinks": partial(decoder, models.gpt_oss, moe_backend="triton"),
     "bfloat16": partial(decoder, tiny_models.gemma2, wrong_window=6, dtype="bfloat16"),
@@ -298,6 +357,7 @@ SCENARIOS = {
     "preemption": preemption,
     "eager_encoder": partial(encoder, compilation=COMPILED, enforce_eager=True),
 }
+OTHERS = {"xpus_choice": xpus_choice}
 VERIFICATIONS = {
     "verify_triton": partial(verification, []),
     "verify_stock": partial(verification, ["--stock", "--attention-backend=TRITON_ATTN"]),
@@ -308,7 +368,7 @@ def main(name, folder):
     os.environ.update(ENVIRONMENT)
     torch.backends.cudnn.allow_tf32 = False
     models.lengthen()
-    outcome = (SCENARIOS | VERIFICATIONS)[name](Path(folder, "model"))
+    outcome = (SCENARIOS | OTHERS | VERIFICATIONS)[name](Path(folder, "model"))
     Path(folder, "outcome.json").write_text(json.dumps(outcome, indent=1))
 
 

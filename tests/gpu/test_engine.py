@@ -15,7 +15,7 @@ import torch
 
 pytest.importorskip("vllm")
 
-from tests.gpu.scenarios import SCENARIOS, VERIFICATIONS
+from tests.gpu.scenarios import OTHERS, SCENARIOS, VERIFICATIONS
 
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,7 @@ def runs(request, tmp_path_factory):
     with ThreadPoolExecutor(max(at_once, 1)) as pool:
         yield {
             name: pool.submit(run, name, tmp_path_factory.mktemp(name, numbered=False))
-            for name in (*SCENARIOS, *VERIFICATIONS)
+            for name in (*SCENARIOS, *OTHERS, *VERIFICATIONS)
             if name in wanted
         }
         pool.shutdown(cancel_futures=True)
@@ -114,7 +114,7 @@ def test_requests_were_preempted(outcome):
     assert outcome["num_preemptions"] > 0
 
 
-@every("compiled", "gemma3_images_ngram", "gemma4_images")
+@every("compiled", "deepseek_v3", "deepseek_v32", "gemma3_images_ngram", "gemma4_images")
 def test_prefixes_were_reused(outcome):
     assert outcome["cached_tokens"] > 0
 
@@ -129,3 +129,13 @@ def test_verify_probes_each_layer_on_its_backend_and_passes(outcome):
     kernel = {"verify_triton": "triton", "verify_stock": "stock:TRITON_ATTN"}[outcome["name"]]
     assert outcome["code"] == 0, outcome
     assert [(layer["kernel"], layer["probe"]) for layer in outcome["layers"]] == [(kernel, "passed")] * 2
+
+
+@every("xpus_choice")
+def test_the_faster_latent_kernel_is_chosen_and_either_is_right(outcome):
+    theirs, ours = outcome["ours slowed"], outcome["theirs slowed"]
+    assert (theirs["kernel"], ours["kernel"]) == (None, "triton")
+    assert "ms against vLLM's" in ours["reason"]
+    for each in (theirs, ours):
+        assert each["probed"] == ["passed"] * 3
+        assert each["error"]["mean"] < 0.05

@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
 
 from vllm_attn_plugin.engine.backend.impl import PluginImpl
+from vllm_attn_plugin.engine.probe.latent_probe import LatentProbe
 
 _counts = Counter()
 _compiled = []  # the plugin's programs, in order
@@ -44,6 +45,7 @@ def _note_full_graph(manager, batch):
 
 _after(JITFunction, "_do_compile", _note_program)
 _after(PluginImpl, "run_self_check", _note_self_check)
+_after(LatentProbe, "run", _note_self_check)
 _after(CudaGraphManager, "run_fullgraph", _note_full_graph)
 _after(torch.cuda.CUDAGraph, "replay", lambda graph: _counts.update(["piecewise"]))
 
@@ -56,7 +58,13 @@ class Watch:
             layer.impl for layer in compilation.static_forward_context.values() if hasattr(layer, "impl")
         ]
         taken = {
-            "kernels": sorted({impl.route.kernel.name for impl in impls}),
+            "kernels": sorted(
+                {
+                    getattr(impl, "kernel_name", None) or impl.route.kernel.name
+                    for impl in impls
+                    if type(impl).__module__.startswith("vllm_attn_plugin")
+                }
+            ),
             "mode": f"{compilation.mode.name} {compilation.cudagraph_mode.name}",
             "replays": dict(+_counts),
             "compiled": list(_compiled),

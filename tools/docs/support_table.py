@@ -8,6 +8,7 @@ import torch
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.latent.kernels import LATENT_KERNELS
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES, LayerShape, dtype_name
 from vllm_attn_plugin.visibility.features import Feature
@@ -39,6 +40,7 @@ def _rows() -> Iterator[list[str]]:
         yield row(dtype_name(dtype), [dtype in kernel.dtypes for kernel in KERNELS])
     for size in (64, 80, 128, 256, 512, 768):
         yield row(f"causal heads of {size}", [_takes_head_size(kernel, size) for kernel in KERNELS])
+    yield ["latent attention", *("yes" if kernel.name in LATENT_KERNELS else "stock's" for kernel in KERNELS)]
     yield ["replays in a graph", *("yes" if kernel.replays_in_graphs else "no" for kernel in KERNELS)]
     yield [
         "survives NaN in unseen keys",

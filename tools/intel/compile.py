@@ -13,7 +13,9 @@ from tools.intel import front_end
 from tools.intel.toolchain import Toolchain
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import Case, Inputs
+from vllm_attn_plugin.checks.latent_shape import LatentShape
 from vllm_attn_plugin.kernels.cache import CacheWrite
+from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.triton.cache_write import write_cache
 from vllm_attn_plugin.visibility.batch import HostBatch
@@ -29,6 +31,7 @@ class Layer(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     rule: Visibility = Visibility(9, 9)
     block_loads: bool = True
+    latent: LatentShape | None = None
 
 
 # Windows, spans and causal flags are arguments, so one program serves them all.
@@ -52,11 +55,27 @@ LAYERS = {
     "192, values of 128": Layer({"head_size": 192, "value_size": 128}),
     "256": Layer({"head_size": 256}, 4095),
     "512": Layer({"head_size": 512}),
+    # Gathered vectors get no block loads.
+    **{
+        f"latent, {family}{', fp8' * packed}": Layer(
+            {}, 2047, block_loads=False, latent=LatentShape(family, 1, 64, 16, packed=packed, context=256)
+        )
+        for family, packed in (
+            ("mla", False),
+            ("sparse", False),
+            ("sparse", True),
+            ("v4", False),
+            ("v4", True),
+        )
+    },
 }
 
 
 def launch_all(layer):
     """A layer builds all of its programs as it first runs."""
+    if layer.latent:
+        latent_kernel("triton")(layer.latent.call(CPU))
+        return
     case = Case(
         "",
         (layer.rule,),
@@ -89,7 +108,7 @@ def report(toolchain, name, source):
     misses = [miss for miss, is_missed in missed.items() if is_missed]
     print_row(
         name,
-        tile or "cache write",
+        tile or source.function.__name__[:19],
         *spills,
         dpas,
         block_loads,

@@ -16,7 +16,9 @@ from tools.intel.opencl import CpuDevice
 from tools.intel.toolchain import Toolchain
 from vllm_attn_plugin.checks.case import Case, Inputs, mismatch
 from vllm_attn_plugin.checks.catalogue import CASES
+from vllm_attn_plugin.checks.latent_cases import LATENT_CASES
 from vllm_attn_plugin.kernels.cache import CacheWrite, quantise
+from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.triton.cache_write import write_cache
 from vllm_attn_plugin.visibility.batch import HostBatch
@@ -33,7 +35,9 @@ LAYERS = {
     "bfloat16, heads of 256, soft cap": (torch.bfloat16, {"head_size": 256, "softcap": 2.0}),
     "float16, fp8": (torch.float16, {"fp8": torch.float8_e4m3fn}),
     "float32, blocks of 16": (torch.float32, {"block_size": 16}),
+    "latent": (torch.bfloat16, {}),
 }
+LATENT = ("a range", "a list", "a packed list", "chosen groups", "packed groups")
 MOST_WORK = 3e8  # multiply-adds in a case's dense scores
 
 
@@ -56,6 +60,11 @@ def wrong_attention(case, dtype):
     )
     lowering.run(operands := inputs.operands())
     return mismatch(operands.out, inputs.reference())
+
+
+def wrong_latent(case, dtype):
+    excess = case.error(latent_kernel("triton"), dtype, CPU)
+    return None if excess < 1 else f"its error is {excess:.3g} times what is allowed"
 
 
 def wrong_write(case, dtype):
@@ -93,7 +102,9 @@ def main(folder, *patterns):
         cases = cases_for(options)
         checks = [(case, wrong_attention) for case in cases]
         checks += [(replace(cases[0], topic="cache write"), wrong_write)] * (cases[0].layout != "packed")
-        faults = [f"{case.topic}: {fault}" for case, check in checks if (fault := check(case, dtype))]
+        if name == "latent":
+            checks = [(case, wrong_latent) for case in LATENT_CASES if case.name in LATENT]
+        faults = [f"{case}: {fault}" for case, check in checks if (fault := check(case, dtype))]
         print(f"{name}: {len(checks) - len(faults)} of {len(checks)} passed", *faults, sep="\n  ", flush=True)
         failures += len(faults)
     return 1 if failures else 0

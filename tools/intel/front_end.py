@@ -28,7 +28,10 @@ class Source:
     def tile(self):
         """In words, if it is an attention program."""
         constants = self.bound[0].get("C")
-        return constants and f"{constants.rows} x {constants.keys}, {self.warps}"
+        return (
+            constants
+            and f"{getattr(constants, 'rows', None) or constants.heads} x {constants.keys}, {self.warps}"
+        )
 
     def device_arguments(self, arguments, options):
         """Each with its type. Constants are part of the program."""

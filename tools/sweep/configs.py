@@ -26,7 +26,10 @@ SIZES = {
     **_each(2, "num_key_value_heads swa_num_key_value_heads"),
     **_each(32, "head_dim swa_head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank index_head_dim"),
     **_each(16, "qk_nope_head_dim qk_rope_head_dim rotary_dim linear_key_head_dim linear_value_head_dim"),
-    **_each(2, "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads"),
+    **_each(2, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
+    # With few heads, many index scores would tie at zero.
+    "index_n_heads": 32,
+    "index_topk": WINDOW,
     **_each(64, "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size encoder_ffn_dim"),
     **_each(32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
     **_each(32, "expert_ffn_hidden_size moe_shared_expert_intermediate_size router_hidden_size"),

@@ -1,7 +1,6 @@
 """A case's random model, asked about text alone."""
 
 import json
-import os
 
 import torch
 import transformers
@@ -62,8 +61,6 @@ class TextModel:
         config, options = self.reference.config, {"max_model_len": MAX_TOKENS, "hf_overrides": self.overrides}
         if language_config(config) is not config:
             options["language_model_only"] = True
-        if getattr(language_config(config), "kv_lora_rank", None):
-            os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU platform has only dense attention
         if self.task == "generate":
             return options | {"max_num_batched_tokens": BUDGET, "skip_tokenizer_init": True}
         return options | {"runner": "pooling", "pooler_config": PoolerConfig(task=self.task)}

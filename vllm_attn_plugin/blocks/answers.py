@@ -1,7 +1,7 @@
 """Compares what the engine serves with the whole reference model, which has to fit the host in float32."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +11,13 @@ import torch
 from torch.nn.functional import normalize
 
 from vllm_attn_plugin.blocks.block_call import own_attention
+from vllm_attn_plugin.blocks.indexing import Indexing
 from vllm_attn_plugin.blocks.record import RowFile
 from vllm_attn_plugin.blocks.reference import Deployment
 from vllm_attn_plugin.blocks.rounding import Rounding
 from vllm_attn_plugin.blocks.weights import Weights
 from vllm_attn_plugin.models.following import UNFOLLOWED, follow
+from vllm_attn_plugin.models.indexed_run import indexers, is_indexed
 from vllm_attn_plugin.models.interception import (
     TYPE_ARGUMENTS,
     computed_mask,
@@ -70,13 +72,19 @@ def compare_answers(
     if unfollowed := [each for each in deployment.disputes if each in UNFOLLOWED]:
         raise IsolatedError(f"transformers cannot run the rule that we follow under {unfollowed[0]}")
     model, quantised = _whole_model(deployment)
-    found = []
+    found, text = [], model.config.get_text_config()
+    is_latent = hasattr(text, "kv_lora_rank") or is_indexed(model)
     for answer in answers:
         # The exact run rounds the cache too: the engine rounds the same keys in the same way.
-        cache_alone = Rounding(None, rounding.cache_dtype, rounding.cache_scales)
+        # It does not if its cache holds latents, which the reference has expanded by then.
+        cache_alone = Rounding(None, None if is_latent else rounding.cache_dtype, rounding.cache_scales)
         expected = []
         for each in (cache_alone, rounding):
-            with each.within(model, quantised), intercepting(model, computed_mask, partial(_attend, each)):
+            with ExitStack() as stack:
+                stack.enter_context(each.within(model, quantised))
+                stack.enter_context(intercepting(model, computed_mask, partial(_attend, each)))
+                for indexer in indexers(model) if is_indexed(model) else ():
+                    stack.enter_context(Indexing(indexer, each, {}).whole())
                 expected.append(dict(_expected(deployment, model, answer, pooling)))
         for quantity, exact in expected[0].items():
             served = _served(answer, quantity)

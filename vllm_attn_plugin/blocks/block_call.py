@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from shutil import disk_usage
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers.models.llama.modeling_llama import eager_attention_forward as usual_attention
 
+from vllm_attn_plugin.blocks.indexing import Choices, Indexing
 from vllm_attn_plugin.blocks.record import RecordedBlock, RowFile
 from vllm_attn_plugin.blocks.rounding import Rounding
 from vllm_attn_plugin.models.positions.response import replacing_forward
@@ -47,9 +49,15 @@ class BlockCall:
     """`attend` must stand in for the attention function while a method runs."""
 
     def __init__(
-        self, block: Any, forward: Any, args: tuple, kwargs: dict[str, Any], recorded: RecordedBlock
+        self,
+        block: Any,
+        forward: Any,
+        args: tuple,
+        kwargs: dict[str, Any],
+        recorded: RecordedBlock,
+        choices: Choices,
     ) -> None:
-        self.block, self.forward, self.recorded = block, forward, recorded
+        self.block, self.forward, self.recorded, self.choices = block, forward, recorded, choices
         self.arguments: dict[int | str, Any] = dict(enumerate(args)) | kwargs
         floating = (
             place
@@ -79,15 +87,18 @@ class BlockCall:
             return own_attention(eager, module, *rounding.of_attention(query, key, value), *args, **options)
 
         self.attend = attend
-        return self._output(self._call(torch.arange(self.count), rounding))
+        with Indexing(self.block, rounding, self.choices).whole():
+            return self._output(self._call(torch.arange(self.count), rounding))
 
     def sampled(self, rows: torch.Tensor, rounding: Rounding) -> torch.Tensor:
         """These rows of the output.
 
         Keys are made a chunk at a time, and attended to a few heads at a time.
         """
+        indexing = Indexing(self.block, rounding, self.choices)
         with TemporaryDirectory(dir=self.recorded.files["input"].path.parent) as folder:
-            heads = self._keys_and_values(Path(folder), rounding)
+            with indexing.gathering_keys():
+                heads = self._keys_and_values(Path(folder), rounding)
 
             def attend(
                 eager: Any,
@@ -102,15 +113,21 @@ class BlockCall:
                 again = heads[0][0].read(rows)
                 if (key[0, 0] - again).norm() > 0.05 * again.norm():
                     raise NotComparableError("its keys depend on their neighbours")
-                long_mask = None if attention_mask is None else vars(attention_mask).get("long_mask")
-                if attention_mask is not None and long_mask is None:
-                    raise NotComparableError("it changes its mask by hand")
-                mask = long_mask.of(rows, self.count) if long_mask else None
+                if options.pop("indices", None) is None:
+                    mask = self._mask_of(rows, attention_mask)
+                else:
+                    mask = _mask_of_lists(indexing.chosen, self.count)
                 parts = _by_heads(partial(own_attention, eager), module, query, heads, mask, options)
                 return torch.cat(list(parts), 2), None
 
             self.attend, self.has_attended = attend, True
-            return self._output(self._call(rows, rounding))
+            with indexing.choosing_for(rows):
+                return self._output(self._call(rows, rounding))
+
+    def _mask_of(self, rows: torch.Tensor, given: torch.Tensor | None) -> torch.Tensor | None:
+        if given is not None and "long_mask" not in vars(given):
+            raise NotComparableError("it changes its mask by hand")
+        return None if given is None else vars(given)["long_mask"].of(rows, self.count)
 
     def _keys_and_values(self, folder: Path, rounding: Rounding) -> list[tuple[RowFile, RowFile]]:
         def leave(eager: Any, module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> None:
@@ -132,6 +149,9 @@ class BlockCall:
                 keys, values = (each[0] for each in attended.args)
             if keys.shape[1] != len(rows):
                 raise NotComparableError("its keys are not those of its own rows")
+            size = 4 * (keys.numel() + values.numel()) // len(rows) * self.count
+            if not heads and size > disk_usage(folder).free // 2:
+                raise NotComparableError(f"its keys need {size >> 30} GiB. Set TMPDIR to a larger disk")
             heads = heads or [
                 (
                     RowFile(folder / f"keys{head}", keys.shape[2], torch.float32),
@@ -153,7 +173,7 @@ class BlockCall:
             else tree_map_only(torch.Tensor, partial(self._argument, rows, rounding), each)
             if not isinstance(each, dict)  # which blocks use to hand on their keys
             else each
-            for place, each in self.arguments.items()
+            for place, each in self._for_indexer(len(rows), rounding).items()
         }
         args = [each for place, each in given.items() if isinstance(place, int)]
         with nullcontext() if is_whole else _Numbered(rows):
@@ -161,6 +181,19 @@ class BlockCall:
                 *args, **{place: each for place, each in given.items() if isinstance(place, str)}
             )
         return self.result
+
+    def _for_indexer(self, rows: int, rounding: Rounding) -> dict[int | str, Any]:
+        """The arguments, with those that concern an indexer fitted to this many rows and this run."""
+        arguments, counts = dict(self.arguments), self.arguments.get("attention_mask")
+        if torch.is_tensor(counts) and counts.dim() < 3 and hasattr(self.block, "indexer"):
+            arguments["attention_mask"] = counts[..., : counts.shape[-1] - self.count + rows]
+        if arguments.get("prev_topk_indices") is not None:
+            shared = self.choices.get(rounding.dtype is None)
+            if shared is None and getattr(self.block, "indexer", None) is None:
+                raise NotComparableError("it shares the list of a block that was not compared")
+            unused = torch.zeros(1, rows, 1, dtype=torch.int32)
+            arguments["prev_topk_indices"] = shared if rows == self.count else unused
+        return arguments
 
     def _argument(self, rows: torch.Tensor, rounding: Rounding, tensor: torch.Tensor) -> torch.Tensor:
         if "long_mask" in vars(tensor):
@@ -229,6 +262,11 @@ def _by_heads(
             )[0]
         finally:
             module._parameters = parameters
+
+
+def _mask_of_lists(chosen: Any, keys: int) -> torch.Tensor:
+    mask = torch.full((1, 1, chosen.shape[1], keys + 1), _HIDDEN)  # -1 lands in the last column
+    return mask.scatter_(3, chosen[None].long() % (keys + 1), 0.0)[..., :keys]
 
 
 def _zeros(width: int, states: torch.Tensor) -> torch.Tensor:

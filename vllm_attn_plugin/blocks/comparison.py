@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 
 from vllm_attn_plugin.blocks.block_call import BlockCall, LongMask, NotComparableError
+from vllm_attn_plugin.blocks.indexing import Choices
 from vllm_attn_plugin.blocks.judging import BlockResult, judge, over_requests
 from vllm_attn_plugin.blocks.matching import attention_blocks, counterpart
 from vllm_attn_plugin.blocks.record import Record, RecordedBlock
@@ -23,6 +24,7 @@ from vllm_attn_plugin.blocks.rounding import Rounding
 from vllm_attn_plugin.blocks.weights import Weights
 from vllm_attn_plugin.models.bare_model import bare_model
 from vllm_attn_plugin.models.following import UNFOLLOWED, follow
+from vllm_attn_plugin.models.indexed_run import indexers, is_indexed
 from vllm_attn_plugin.models.interception import (
     TYPE_ARGUMENTS,
     computed_mask,
@@ -34,7 +36,8 @@ from vllm_attn_plugin.models.tables import fill_tables, remember_arguments
 from vllm_attn_plugin.models.weightless import META, LiteralsKeepValues, Weightless
 
 # A longer sequence is compared on a sample of rows. A block that allows no sample is compared on this many.
-WHOLE_ROWS = 2048
+# It is more than an indexer chooses, so that some rows have a choice.
+WHOLE_ROWS = 2560
 # The error of an fp8 cache, for a block whose keys cannot be rounded alike because it computes its own
 # scores.
 _FP8_NOISE = 0.06
@@ -79,6 +82,7 @@ class _Run:
             type, Any
         ] = {}  # a result of each class of block that calls no attention function
         self.call: BlockCall | None = None
+        self.choices: Choices = {}
         self.calls: Counter[str] = Counter()
         self.found: dict[tuple[str, int], BlockResult] = {}
 
@@ -113,11 +117,13 @@ class _Run:
             self.blocks[name]: partial(self._enter, record, name, calls, self.blocks[name].forward)
             for name, calls in every.items()
         }
+        weightless = Weightless(keeps_values=True)
+        weightless.keeps_masks = not is_indexed(self.model)
         try:
             with (
                 intercepting(self.model, self._mask, self._attend),
                 replacing_forward(forwards),
-                Weightless(keeps_values=True),
+                weightless,
                 LiteralsKeepValues(),
             ):
                 self.model.base_model(**self._inputs(record), use_cache=False)
@@ -164,12 +170,14 @@ class _Run:
     ) -> Any:
         block, kind = calls.get(self.calls[name]), type(self.blocks[name])
         self.calls[name] += 1
+        if any(indexers(self.blocks[name])):
+            self.choices.clear()
         if block is None:
             is_slow = kind in self.recurrent and self.length > WHOLE_ROWS  # even without values
             return self.recurrent[kind] if is_slow else forward(*args, **kwargs)
         with _disable_current_modes():
             try:
-                self.call = BlockCall(self.blocks[name], forward, args, kwargs, block)
+                self.call = BlockCall(self.blocks[name], forward, args, kwargs, block, self.choices)
                 self.found[block.name, block.call] = self._judged(record, name, self.call)
             except MemoryError:
                 raise

@@ -25,6 +25,7 @@ class LatentCase:
     form: CacheFormat = CacheFormat.PLAIN
     fp8: bool = False  # a plain cache's dtype
     block_size: int = 64
+    gain: float = 2.0  # the standard deviation of scores
     first_byte: int = 0  # the pages begin beyond this offset in their cache
 
     def error(self, attend: LatentKernel, dtype: torch.dtype, device: torch.device) -> float:
@@ -42,19 +43,19 @@ class LatentCase:
             cache, table, vectors = self._cache(last + 1, self.block_size >> number, dtype, device, random)
             sources.append(self._source(cache, table, keys))
             seen.append([vectors[each] for each in keys])
-        cache_scale, scale = 0.5 if self.fp8 else 1.0, 2 * self.width**-0.5
+        cache_scale, scale = 0.5 if self.fp8 else 1.0, self.gain * self.width**-0.5
         out = attend(LatentCall(query, tuple(sources), scale, self.value_size, sinks, cache_scale))  # type: ignore[arg-type]
         expected = [
             latent_reference(row, torch.cat(parts) * cache_scale, scale, self.value_size, sinks)
             for row, *parts in zip(query, *seen, strict=True)
         ]
         gap = (out.cpu().double() - torch.stack(expected)).abs().nan_to_num(torch.inf).max()
-        return float(gap) / TOLERANCES[dtype]
+        return float(gap) / TOLERANCES[dtype] / (self.gain / 2 if dtype == torch.float32 else 1)
 
     def _cache(
         self, count: int, size: int, dtype: torch.dtype, device: torch.device, random: torch.Generator
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """A cache with padded pages and NaN in its unused slots, its block table, and the vectors that it holds."""
+        """A cache with padded pages and NaN in unused slots, its block table, and its vectors."""
         stored = torch.uint8 if self.form.value else torch.float8_e4m3fn if self.fp8 else dtype
         width, used = self.form.value or self.width, -(-count // size)
         page = -(-size * width // 64) * 64 + 64
@@ -95,6 +96,7 @@ LATENT_CASES = (
     LatentCase("chosen groups", (2, 3, 900), _GROUPS, **_V4),  # type: ignore[arg-type]
     LatentCase("all groups", (126, 127, 600), LatentRule(ratio=128), **_V4),  # type: ignore[arg-type]
     LatentCase("packed groups", (2, 900), _GROUPS, heads=64, form=CacheFormat.PACKED_V4, **_V4),  # type: ignore[arg-type]
+    LatentCase("huge scores", (0, 1, 700), _SPARSE, heads=64, gain=60),
     LatentCase("a list past 4 GiB", (700,), _SPARSE, first_byte=2**32),
     LatentCase("a range past 4 GiB", (200,), first_byte=2**32),
 )

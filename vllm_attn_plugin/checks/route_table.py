@@ -60,6 +60,7 @@ def describe(spec: LayerSpec) -> str:
     mask = spec.mask
     words = [
         _DIRECTIONS.get(mask.direction, "causal or bidirectional"),
+        spec.latent is not None and str(spec.latent),
         mask.window is not None and f"window {mask.window}",
         mask.keeps_prompt and "prompt kept",
         mask.spans and "spans",

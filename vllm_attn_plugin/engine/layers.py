@@ -9,7 +9,7 @@ import torch
 from vllm_attn_plugin.kernels.route import Route
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.identity import Component, LayerId
-from vllm_attn_plugin.models.positions.rule import PositionRule
+from vllm_attn_plugin.models.positions.rule import Layout, PositionRule
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import LayerSpec
 
@@ -31,6 +31,15 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class FusedLatent:
+    """What a vendor's latent layer does by itself, whatever the model's modules hand it."""
+
+    layout: Layout
+    indexer_layout: Layout
+    top_k: int | None = None  # if its operator has a fixed one
+
+
+@dataclass(frozen=True)
 class LayerKind:
     """Layers that differ in nothing but their scale."""
 
@@ -41,7 +50,7 @@ class LayerKind:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditedLayer:
-    """A dense layer as vLLM builds it, as the model asks for it, and as it will run."""
+    """A layer as vLLM builds it, as the model asks for it, and as it will run."""
 
     id: LayerId
     unmended: LayerSpec  # as vLLM alone builds it

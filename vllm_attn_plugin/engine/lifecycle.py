@@ -4,6 +4,7 @@
                      check_platform   the vendor's own check of the configuration (Ascend)
     each worker      device_ready     (Ascend)
                   2. build_layer      audit, mend and construct each layer, before weights load
+                     build_latent_layer   the same, for MLA and its sparse forms
                      build_model      measure and mend what the built model does with positions
                      before_cache     (Ascend)
                   3. cache_laid_out   self-check our kernels; the metadata builder calls it
@@ -21,7 +22,7 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin import releases, settings
-from vllm_attn_plugin.engine.audit import model_audit
+from vllm_attn_plugin.engine.audit import latent_audit, model_audit
 from vllm_attn_plugin.engine.audit.deployed_reading import read_model
 from vllm_attn_plugin.engine.audit.forecast import layer_kinds
 from vllm_attn_plugin.engine.audit.layer_audit import audit_layer
@@ -32,6 +33,7 @@ from vllm_attn_plugin.engine.refusals import refuse
 from vllm_attn_plugin.engine.report import metrics, routes
 from vllm_attn_plugin.engine.selection import construction, model_hooks, selector, validation
 from vllm_attn_plugin.engine.state import Forecast, is_drafter, state_of
+from vllm_attn_plugin.models.spec import LayerSpec
 
 
 def configure(config: VllmConfig, run_model_hooks: Callable[[VllmConfig], None]) -> None:
@@ -59,6 +61,7 @@ def configure(config: VllmConfig, run_model_hooks: Callable[[VllmConfig], None])
 def decide(config: VllmConfig) -> None:
     """Read the model's reference, mend what is set for the whole model, and select each kind's backend."""
     state, forecast = state_of(config), Forecast(read_model(config.model_config))
+    forecast.fused_latent = state.policy.fused_latent(config) if config.model_config.use_mla else None
     if is_drafter(config):
         state.drafter = forecast
     else:
@@ -91,6 +94,23 @@ def build_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any], init:
     state.layers[layer.layer_name] = built
 
 
+def build_latent_layer(
+    config: VllmConfig, layer: Any, arguments: dict[str, Any], init: Callable[..., None]
+) -> None:
+    """As `build_layer`, in place of the constructor of vLLM's `MLAAttention`."""
+    name = arguments.get("prefix", "")
+    built = _latent_layer(config, name, latent_audit.spec_of_mla_arguments(config, arguments))
+    construction.construct_latent(layer, arguments, init, built)
+    state_of(config).layers[name] = built
+
+
+def _latent_layer(config: VllmConfig, name: str, spec: LayerSpec) -> BuiltLayer:
+    audited = latent_audit.audit_latent_layer(config, name, spec)
+    refuse(refusals_for(audited.findings))
+    log_findings(audited.findings)
+    return BuiltLayer(**vars(audited), selection=state_of(config).policy.select_latent(config, audited.spec))
+
+
 @contextmanager
 def building_tower(config: VllmConfig, is_tower: bool) -> Iterator[None]:
     """Mark the layers built in this context as part of an image or audio encoder, if `is_tower`."""
@@ -114,6 +134,8 @@ def build_model(config: VllmConfig, initialise: Callable[[], Any]) -> Any:
         model = initialise()
     finally:
         state.building_model = False
+    for name, layer in latent_audit.v4_layers(model).items():  # their classes have no common constructor
+        state.layers[name] = _latent_layer(config, name, latent_audit.spec_of_v4_layer(config, layer))
     findings = audit_positions(config, model)
     refuse(refusals_for(findings))
     log_findings(findings)
@@ -135,6 +157,7 @@ def cache_ready(worker: Any) -> None:
     """4. Probe the real layers. The cache exists by now, and no request has used it."""
     from vllm_attn_plugin.engine.probe import layer_probe  # it imports vLLM's layers, which takes seconds
 
+    state_of(worker.vllm_config).policy.cache_ready(worker.vllm_config, worker.device)
     if settings.self_check():
         layer_probe.probe_before_serving(worker)
 

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_attn_plugin.engine.compat import ALLOCATOR_API
-from vllm_attn_plugin.engine.layers import BuiltLayer, Selection
+from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, Selection
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
@@ -59,6 +59,14 @@ class Policy:
         none = Selection(None, "this model has no dense attention layer")
         return min(selections, key=lambda each: (each.kernel is None, not each.mends), default=none)
 
+    def select_latent(self, config: VllmConfig, spec: LayerSpec) -> Selection:
+        """The selection for a latent layer. With a kernel, the layer is built on our latent backend."""
+        return Selection(None, "this platform has latent kernels of its own")
+
+    def fused_latent(self, config: VllmConfig) -> FusedLatent | None:
+        """Set if the vendor's latent layers rotate inside their operators, and ignore any query scaling."""
+        return None
+
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         """The stock backend's features that naming this kernel costs."""
         has_graphs = self.has_stock_backend and not config.model_config.enforce_eager
@@ -96,6 +104,9 @@ class Policy:
 
     def before_cache(self, config: VllmConfig, device: torch.device) -> None:
         """Called once a worker has its weights, before it allocates the KV cache."""
+
+    def cache_ready(self, config: VllmConfig, device: torch.device) -> None:
+        """Called once a worker has its KV cache, before the probe."""
 
     # For the self-check and the probe.
 

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 from vllm_attn_plugin.checks.route_table import Verdict
 from vllm_attn_plugin.checks.self_check import SelfCheck
-from vllm_attn_plugin.engine.layers import BuiltLayer, LayerKind, Selection
+from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, LayerKind, Selection
 from vllm_attn_plugin.engine.policy import Policy, host_policy
 from vllm_attn_plugin.kernels.route import Route
 from vllm_attn_plugin.models.findings import Finding
@@ -26,6 +26,7 @@ class Forecast:
     prompt_is_span: bool = False  # its bidirectional prompt runs as one span
     kinds: list[LayerKind] = field(default_factory=list)
     selections: dict[LayerSpec, Selection] = field(default_factory=dict)  # by the spec of each kind
+    fused_latent: FusedLatent | None = None
 
     @property
     def specs(self) -> list[LayerSpec]:
@@ -80,14 +81,14 @@ class EngineState:
     def unchecked_reason(self) -> str | None:
         own = {name: layer for name, layer in self.layers.items() if not layer.drafter}
         if self.reading_problem or not own:
-            return self.reading_problem or "it has no dense attention layer"
+            return self.reading_problem or "none of its attention layers is of a class that can be compared"
         if others := [name for name, layer in own.items() if not layer.compared]:
             return f"{len(others)} of its layers, such as {others[0]}, have no counterpart in its reference"
         return None
 
     @property
     def checked(self) -> bool:
-        """Whether the model's dense layers were all compared with its reference."""
+        """Whether the model's layers were all compared with its reference."""
         return self.unchecked_reason is None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
+from vllm_attn_plugin.visibility.latent import MLA
 
 # What goes wrong if each mend is skipped.
 MENDS = {
@@ -18,9 +19,10 @@ MENDS = {
     "span_clamp": "An image that is longer than the window is seen wrongly",
     "bidirectional_prompt": "A prompt's tokens do not see the later ones, or see them in a causal model",
     "whole_prompts": "A bidirectional prompt is cut into chunks, or reuses another's prefix",
-    "scale": "Scores are scaled, though the model does not scale them",
+    "scale": "Scores are scaled, though the model does not scale them, or lack YaRN's factor",
     "softcap": "Scores are not capped",
     "rotation": "Queries and keys are rotated otherwise than in training, or a far position ends the server",
+    "indexer_rotation": "An indexer rotates otherwise than in training, and so chooses other keys",
     "query_scaling": "Far queries are not scaled as in training",
     "kv_heads": "A layer mistakes some of one token's keys for another token's",
 }
@@ -116,6 +118,18 @@ def _in_scores(built_spec: LayerSpec, reference: ReferenceLayer) -> Iterator[Mis
         words = [noun if getattr(each, field) else f"no {noun}" for each in (asked, built)]
         if words[0] != words[1]:
             yield Mismatch(f"scores.{field}", words[0], words[1])
+
+
+def latent_mismatches(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> Iterator[Mismatch]:
+    asked, own = reference.spec.latent or MLA, built.latent or MLA
+    most = max_length // (asked.ratio or 1)  # a choice of this many is no choice
+    differs = {
+        "ratio": asked.ratio != own.ratio,
+        "top_k": min(asked.top_k or most, most) != min(own.top_k or most, most),
+        "shares_list": asked.shares_list != own.shares_list,
+    }
+    if field := next((field for field in differs if differs[field]), None):
+        yield Mismatch(f"latent.{field}", f"attention that is {asked}", f"one that is {own}")
 
 
 def span_mismatches(built: LayerSpec, reference: ReferenceLayer) -> Iterator[Mismatch]:

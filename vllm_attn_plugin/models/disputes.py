@@ -25,6 +25,8 @@ DISPUTES = {
     "Here each position is rotated as when it decodes one token at a time. For longer prompts, a static "
     "scaling such as YaRN answers better",
     "unread_window": "vLLM applies the checkpoint's window. In transformers, only the cache does",
+    "shared_lists": "The configuration lets layers share an indexer's choice, which vLLM honours and "
+    "transformers never reads for this model",
     "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
     "bidirectional_flag": "The checkpoint asks for bidirectional attention. vLLM generates causally, as "
     "transformers' eager attention does; its flash attention lets a prompt see ahead",

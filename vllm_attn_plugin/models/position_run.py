@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from vllm_attn_plugin.models.indexed_run import indexers, is_indexed
 from vllm_attn_plugin.models.noted_run import Noted, NotedRuns
 from vllm_attn_plugin.models.positions import fitting
 from vllm_attn_plugin.models.positions.response import (
@@ -48,6 +49,20 @@ def read_positions(runs: NotedRuns, layers: Sequence[Noted], length: int) -> lis
     return [rules[stand_ins[each.block]] if each.block in stand_ins else None for each in layers]
 
 
+def read_indexer_positions(
+    runs: NotedRuns, layers: Sequence[Noted], length: int
+) -> list[PositionRule | None]:
+    """The rule of each layer's indexer, by its queries. None where it has none, or that cannot be read."""
+    own: list[Any] = [next(indexers(each.block), None) if each.layer.spec.latent else None for each in layers]
+    # A model's indexers are of one class, so the first stands for them all.
+    if (first := next(filter(None, own), None)) is None:
+        return own
+    run = _IndexerRun(runs, {first: first.head_dim})
+    response = run.responses(length, [first]).get(first)
+    rule = fitting.fit(response, run.edges) if response else None
+    return [rule if each else None for each in own]
+
+
 def _numbers(response: Response) -> bytes:
     return torch.cat([response.queries, response.keys]).numpy().tobytes()
 
@@ -66,7 +81,7 @@ class _Run(Weightless):
     def __init__(self, runs: NotedRuns, head_sizes: dict[Block, int]) -> None:
         super().__init__(keeps_values=True)
         self.runs, self.head_sizes, self.model = runs, head_sizes, runs.model
-        text = self.model.config.get_text_config()
+        self.keeps_masks, text = not is_indexed(self.model), self.model.config.get_text_config()
         fields = list(_fields(vars(text)))
         # The lengths at which a rule might change. They only choose where to look.
         words = ("position", "floor_scale", "seq_len")
@@ -128,7 +143,14 @@ class _Run(Weightless):
         return {"position_ids": self.positions[:, None] if self.axes > 1 else self.positions}
 
     def _stubs(self, block: Block) -> Iterator[tuple[torch.nn.Module, Any]]:
-        for module in block.modules():
+        # An indexer or a compressor has projections too, which must not be taken for the block's.
+        inner = {
+            each
+            for child in block.children()
+            if type(child).__name__.endswith(("Indexer", "Compressor"))
+            for each in child.modules()
+        }
+        for module in set(block.modules()) - inner:
             if isinstance(module, torch.nn.Linear | Conv1D):
                 width = module.nf if isinstance(module, Conv1D) else module.out_features
                 yield module, partial(self._project, width)
@@ -149,7 +171,8 @@ class _Run(Weightless):
         return torch.empty(1, 1, q_length, kv_length, device=META)
 
     def _attend(self, eager: Any, module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple:
-        self._note(query[0, 0], key[0, 0])
+        # Groups have no values, and nor have the keys that they are joined to. Those turn as queries do.
+        self._note(query[0, 0], query[0, 0] if key.is_meta and not self.keeps_masks else key[0, 0])
         return torch.empty(len(query), query.shape[2], query.shape[1], value.shape[-1], device=META), None
 
     def _note(self, queries: torch.Tensor, keys: torch.Tensor) -> None:
@@ -169,6 +192,21 @@ class _Run(Weightless):
         if operator.overloadpacket is aten.arange and len(result) == TOKENS and result[0] == 0:
             return self.positions[0].to(result.dtype, copy=True)
         return result
+
+
+class _IndexerRun(_Run):
+    """Its blocks are indexers, which multiply queries by keys themselves."""
+
+    def _attend(self, eager: Any, module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple:
+        self.running = None
+        return super()._attend(eager, module, query, key, value)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        is_product = operator in (aten.bmm.default, aten.mm.default)
+        if is_product and self.running and args[0].shape[-1] == self.head_sizes[self.running]:
+            queries = args[0].reshape(TOKENS, -1, args[0].shape[-1])[:, 0]
+            self._note(queries, queries)
+        return super().__torch_dispatch__(operator, types, args, kwargs)
 
 
 def _fields(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:

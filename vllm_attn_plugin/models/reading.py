@@ -21,6 +21,7 @@ class ReferenceLayer:
     # Its mask is causal, but its module says otherwise, and flash attention believes the module.
     flagged_bidirectional: bool = False
     positions: PositionRule | None = None  # None where that could not be read
+    indexer_positions: PositionRule | None = None
 
     def with_mask(self, mask: MaskRule) -> "ReferenceLayer":
         return replace(self, spec=replace(self.spec, mask=mask))
@@ -35,6 +36,7 @@ class Reading:
     unread_indices: frozenset[int] = frozenset()  # the layers in which no attention was seen
     prompt_type: int | None = None  # the token type that marks a bidirectional prompt, if there is one
     cache_window: int | None = None  # transformers trims its cache to this, whatever the masks are
+    is_stated: bool = False  # its rules come from the configuration, since transformers has no code for it
 
     @property
     def masks(self) -> list[MaskRule]:

@@ -11,6 +11,7 @@ import torch
 from vllm_attn_plugin.kernels.base import Kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.visibility.features import Feature, Features
+from vllm_attn_plugin.visibility.latent import LatentRule
 
 
 class Direction(Enum):
@@ -71,6 +72,8 @@ class LayerSpec:
     kv_dtype: torch.dtype
     cached: bool = True
     block_size: int | None = None  # None while the choice is left to the kernel
+    # Set for a latent layer. Its sizes are those of a head before the up-projections are folded in.
+    latent: LatentRule | None = None
 
     @classmethod
     def of(cls, shape: LayerShape, mask: MaskRule) -> "LayerSpec":

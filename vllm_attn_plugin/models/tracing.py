@@ -15,6 +15,7 @@ import transformers
 from vllm_attn_plugin.models.bare_model import bare_model
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import layer_index
+from vllm_attn_plugin.models.indexed_run import is_indexed, read_indexed
 from vllm_attn_plugin.models.interception import TYPE_ARGUMENTS
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import (
@@ -26,7 +27,7 @@ from vllm_attn_plugin.models.mask_reading import (
     with_token_types,
 )
 from vllm_attn_plugin.models.noted_run import TOKENS, Noted, NotedRuns
-from vllm_attn_plugin.models.position_run import read_positions
+from vllm_attn_plugin.models.position_run import read_indexer_positions, read_positions
 from vllm_attn_plugin.models.reading import Reading, ReferenceLayer
 from vllm_attn_plugin.models.resolution import Reference, resolve_reference
 from vllm_attn_plugin.models.spec import Direction, MaskRule
@@ -90,10 +91,14 @@ class _Reader:
         self.has_media = config.get_text_config() is not config or hasattr(config, "vision_config")
 
     def reading(self) -> Reading:
-        layers = self._layers()
+        if is_indexed(self.model):
+            self.noted = read_indexed(self.runs, self.length)
+        layers = [each.layer for each in self.noted] or self._layers()
         fill_tables(self.model.float())
         rules = read_positions(self.runs, self.noted, self.max_length)
         layers = [replace(layer, positions=rule) for layer, rule in zip(layers, rules, strict=True)]
+        rules = read_indexer_positions(self.runs, self.noted, self.max_length)
+        layers = [replace(layer, indexer_positions=rule) for layer, rule in zip(layers, rules, strict=True)]
         indices = {index for name in self.runs.names.values() if (index := layer_index(name)) is not None}
         unread = frozenset(indices - {layer.index for layer in layers})
         has_prompt = any(layer.spec.mask.bidirectional_prompt for layer in layers)

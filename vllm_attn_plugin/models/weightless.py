@@ -39,6 +39,7 @@ class Weightless(TorchDispatchMode):
     def __init__(self, most_operations: int | None = None, keeps_values: bool = False) -> None:
         super().__init__()
         self.keeps_values = keeps_values
+        self.keeps_masks = True  # if not, a mask that starts as a constant can take unknown values
         self.operations, self.most_operations = 0, most_operations
         self._results: dict[tuple, torch.Tensor] = {}
 
@@ -53,6 +54,8 @@ class Weightless(TorchDispatchMode):
     def _constant(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
         """The result of an operator that needs no weights, with its values if those are wanted."""
         result = operator(*args, **kwargs)
+        if not self.keeps_masks and result.dim() > 2 and not result.is_floating_point():
+            return result
         is_wanted = (
             self.keeps_values and operator.overloadpacket is not aten.empty and result.numel() <= _MOST_VALUES
         )

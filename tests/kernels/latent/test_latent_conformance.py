@@ -35,6 +35,8 @@ def test_each_shape_of_the_program(shape, case, device):
 
 @every_case
 def test_one_key_fewer_fails(case, device):
+    case = replace(case, gain=2)
+
     def attend(call):
         first, *others = call.sources
         shorter = first._replace(lengths=first.lengths - (2 if hasattr(first, "slots") else 1))
@@ -72,3 +74,9 @@ def test_v4s_format_is_the_one_that_vllm_reads(device):
     out = torch.empty(2, 512, dtype=torch.bfloat16, device=device)
     theirs.dequant_gather_slots(out, cache, slots, 4)
     torch.testing.assert_close(out.float(), read_vectors(cache, slots), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", [LATENT_CASES[each] for each in (0, 11, 14)], ids=lambda case: case.name)
+def test_a_steady_reference_score_gives_way_to_huge_scores(case, device):
+    tile = ListTile(16, 16, 4, 1, programs_per_unit=8, steady=True)
+    assert case.error(partial(list_launch.attend, tile=tile), torch.float32, device) < 1

@@ -75,6 +75,7 @@ def _explanation(config: Any) -> dict[str, Any]:
         "architecture": config.model_config.architecture,
         "checked": unchecked is None,
         "unchecked_reason": unchecked,
+        "checked_against": coverage.source,
         "compared": list(coverage.compared),
         "not_compared": [*coverage.unread, *coverage.left_to_verify],
         "left_to_verify": list(coverage.left_to_verify),
@@ -103,7 +104,7 @@ def _describe(config: Any, kind: Any) -> dict[str, Any]:
         "rule": rule_text(spec),
         "asked": None,
         "built": None,
-        "grids": grids(spec),
+        "grids": {} if spec.latent else grids(spec),
     } | _server(config, spec)
 
 
@@ -113,9 +114,11 @@ def _server(config: Any, spec: LayerSpec) -> dict[str, Any]:
     from vllm_attn_plugin.engine.state import forecast_of, state_of
 
     selection = forecast_of(config).selections.get(spec) or select(config, spec)
+    if spec.latent:
+        selection = state_of(config).policy.select_latent(config, spec)
     if settings.backend() == settings.OFF:
         selection = Selection(None, f"{settings.BACKEND_VARIABLE}=off", selection.stock_faults)
-    elif selection.kernel:
+    elif selection.kernel and not spec.latent:
         kernel = get_kernel(selection.kernel)
         shape = spec.shape(kernel, state_of(config).policy.device)
         if limit := kernel.unsupported(shape, spec.features):

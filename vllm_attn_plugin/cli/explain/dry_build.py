@@ -4,8 +4,10 @@ import os
 import re
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import torch
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
@@ -13,6 +15,7 @@ from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm_attn_plugin import entry_points, releases, settings
 from vllm_attn_plugin.cli.output import one_line
 from vllm_attn_plugin.cli.serve_line import native_class_advice
+from vllm_attn_plugin.engine import lifecycle
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.policy import host_policy
 from vllm_attn_plugin.engine.selection.selector import select_kinds
@@ -23,6 +26,7 @@ from vllm_attn_plugin.models.weightless import ZerosForUnknowns
 from vllm_attn_plugin.patching.registry import install, patches_in
 
 TIME_LIMIT = 300.0  # seconds
+_V4_TYPES = ("deepseek_v4", "deepseek_v41")
 _OF_A_HOST = re.compile("cuda|triton|device|meta|kernel|platform|not subscriptable", re.IGNORECASE)
 
 
@@ -76,7 +80,10 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         remember_arguments(CustomOp)
         try:
             with torch.device("meta"), ZerosForUnknowns():
-                loading.initialize_model(config)
+                if config.model_config.hf_config.model_type in _V4_TYPES:
+                    lifecycle.build_model(config, partial(_v4_attention, config))
+                else:
+                    loading.initialize_model(config)
         except Exception as error:
             if hasattr(error, "refusal_name"):
                 return DryBuild(refusal=str(error))
@@ -89,3 +96,20 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
                 return DryBuild(refusal=f"vLLM cannot build this configuration: {one_line(error, 600)}")
             return DryBuild(failure=one_line(error, 600))
     return DryBuild(state.layers)
+
+
+def _v4_attention(config: VllmConfig) -> torch.nn.Module:
+    """The attention layers of DeepSeek V4 or V4.1. The rest of each platform's model needs its device."""
+    text = config.model_config.hf_config
+    base = import_module(f"vllm.models.{text.model_type}.attention").DeepseekV4Attention
+    members = {
+        "get_padded_num_q_heads": classmethod(lambda cls, heads: heads),
+        "forward_mqa": None,
+        "_o_proj": None,
+    }
+    layer_class = type(base.__name__, (base,), members)
+    config.kernel_config.enable_jit_warmup, config.cache_config.cache_dtype = False, "fp8_ds_mla"
+    lists = torch.empty(1, text.index_topk, dtype=torch.int32)
+    with mock.patch.object(torch.cuda, "Event"):
+        names = (f"model.layers.{index}.attn" for index in range(text.num_hidden_layers))
+        return torch.nn.ModuleList(layer_class(config, name, lists) for name in names)

@@ -18,6 +18,7 @@ def rule_text(spec: LayerSpec) -> str:
         "a bidirectional prompt": mask.bidirectional_prompt,
         f"a scale of {scores.scale or 0:.4g}": unusual_scale,
     }
+    parts += [str(spec.latent)] if spec.latent else []
     return ", ".join([*parts, *(text for text, applies in more.items() if applies)])
 
 
@@ -26,7 +27,10 @@ def report_text(data: dict[str, Any]) -> str:
     head = [f"{data['model']} ({data['architecture']}){where}"]
     if data["checked"]:
         verdict = "differ as follows." if data["findings"] else "agree."
-        head.append(f"Checked: the model's reference and the layers that vLLM builds {verdict}")
+        source = data["checked_against"].replace("its", "the model's", 1) + "," * (
+            "," in data["checked_against"]
+        )
+        head.append(f"Checked: {source} and the layers that vLLM builds {verdict}")
     else:
         head.append(f"UNCHECKED: {data['unchecked_reason'].rstrip('.')}.")
     head += [
@@ -38,7 +42,7 @@ def report_text(data: dict[str, Any]) -> str:
     head += [f"  {title}: {', '.join(names)}." for title, names in lists.items() if names]
     head += [f"  {each['outcome']} ({each['name']}): {each['text']}." for each in data["findings"]]
     parts = list(map(_kind_text, data["layers"]))
-    nothing = "It has no dense attention layer, so its attention is left to vLLM."
+    nothing = "It has no dense or latent attention layer, so its attention is left to vLLM."
     return "\n\n".join(["\n".join(head), *(parts or [nothing])])
 
 

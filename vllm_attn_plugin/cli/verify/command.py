@@ -28,7 +28,11 @@ def run(arguments: Namespace) -> Report:
     progress(f"Verifying {', '.join(names)}...")
     try:
         result = sweep(kernels, dtypes, device, arguments.time_limit)
-        failure = _described(smallest(result.failures, device)) if result.failures else None
+        failure: Any = (
+            _described(smallest(result.failures, device))
+            if result.failures
+            else next(iter(result.latent_failures), None)
+        )
     except DeviceLostError as error:
         return bug_report.filed(Report({"error": str(error)}, str(error), ok=False), arguments.report)
 
@@ -38,7 +42,7 @@ def run(arguments: Namespace) -> Report:
         "unavailable": {name: cause for name, cause in causes.items() if cause},
         "features": result.counts,
         "smallest_failure": failure,
-        "failures": list(map(_described, result.failures)),
+        "failures": [*map(_described, result.failures), *result.latent_failures],
     }
     rows = [(topic, *map(_cell, result.counts[topic].values())) for topic in topics()]
     parts = [f"{data['device']}, in {', '.join(data['dtypes'])}", table([("feature", *names), *rows])]
@@ -53,7 +57,7 @@ def run(arguments: Namespace) -> Report:
         parts.append(
             "The smallest failing case, on {kernel} in {dtype}:\n  {case}\n  {fault}".format(**failure)
         )
-    ok = False if result.failures else None if missed or total["not run"] or not total["passed"] else True
+    ok = False if failure else None if missed or total["not run"] or not total["passed"] else True
     return bug_report.filed(Report(data, "\n\n".join(parts), ok), arguments.report)
 
 

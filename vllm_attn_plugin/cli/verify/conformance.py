@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,16 @@ import torch
 from vllm_attn_plugin.checks.case import Case, check
 from vllm_attn_plugin.checks.catalogue import CASES, LIMIT_CASES
 from vllm_attn_plugin.checks.kernel_check import KernelCheck
+from vllm_attn_plugin.checks.latent_cases import LATENT_CASES, LatentCase
 from vllm_attn_plugin.checks.layer_cases import LayerCase
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.kernels.base import Kernel
+from vllm_attn_plugin.kernels.latent.kernels import LATENT_KERNELS, latent_kernel
 from vllm_attn_plugin.kernels.liveness import require_live
+from vllm_attn_plugin.kernels.shape import dtype_name
 
 PROGRESS_SECONDS = 5
+LATENT = "latent attention"
 
 
 class CaseResult(NamedTuple):
@@ -36,21 +41,44 @@ class Sweep:
         default_factory=lambda: defaultdict(lambda: defaultdict(Counter))
     )
     failures: list[CaseResult] = field(default_factory=list)
+    latent_failures: list[dict[str, str]] = field(default_factory=list)
 
 
 def topics() -> list[str]:
-    return list(dict.fromkeys(case.topic for case in (*CASES, *LIMIT_CASES)))
+    return [*dict.fromkeys(case.topic for case in (*CASES, *LIMIT_CASES)), LATENT]
 
 
 def sweep(
     kernels: list[Kernel], dtypes: list[torch.dtype], device: torch.device, seconds: float | None
 ) -> Sweep:
-    result = Sweep()
+    result, end = Sweep(), time.monotonic() + (seconds or inf)
     for outcome in outcomes(kernels, dtypes, device, seconds):
         result.counts[outcome.case.topic][outcome.kernel.name][outcome.verdict] += 1
         if outcome.fault:
             result.failures.append(outcome)
+    for kernel, dtype, case in product(kernels, dtypes, LATENT_CASES):
+        verdict, counts = "not run", result.counts[LATENT][kernel.name]
+        is_interpreted = (kernel.name, device.type, dtype) == ("triton", "cpu", torch.bfloat16)
+        if kernel.name not in LATENT_KERNELS or is_interpreted:
+            verdict = "refused"
+        elif time.monotonic() <= end:
+            with suppress(torch.OutOfMemoryError):
+                verdict = "failed" if (fault := _latent_fault(case, kernel, dtype, device)) else "passed"
+                named = {"kernel": kernel.name, "dtype": dtype_name(dtype), "case": case.name}
+                result.latent_failures += [named | {"fault": fault}] if fault else []
+        counts[verdict] += 1
     return result
+
+
+def _latent_fault(case: LatentCase, kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | None:
+    try:
+        excess = case.error(latent_kernel(kernel.name), dtype, device)
+    except Exception as error:  # a compiler may raise anything
+        require_live(device, error)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        return f"it raised {one_line(error)}"
+    return None if excess < 1 else f"its error is {excess:.3g} times what is allowed"
 
 
 def outcomes(

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_attn_plugin.checks.route_table import Verdict
 from vllm_attn_plugin.engine.probe.layer_probe import Probed, probe_model
-from vllm_attn_plugin.engine.report.routes import worker_report
+from vllm_attn_plugin.engine.report.routes import backend_of, worker_report
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.kernels.route import Cause
 from vllm_attn_plugin.models.findings import Outcome
@@ -15,14 +15,15 @@ def probe_and_report(worker: Any) -> dict[str, Any]:
     state, probed = state_of(config), {result.layer: result for result in probe_model(worker)}
     layers, not_run = [], []
     for route in report.routes:
-        result = probed.get(route.layer, Probed(route.layer, Verdict.NOT_RUN, "it is not a dense layer"))
-        backend = config.compilation_config.static_forward_context[route.layer].attn_backend
+        result = probed.get(
+            route.layer, Probed(route.layer, Verdict.NOT_RUN, "it is neither a dense nor a latent layer")
+        )
         layers.append(
             {
                 "name": route.layer,
                 "rank": route.rank,
                 "attention": route.kind,
-                "backend": backend.get_name(),
+                "backend": backend_of(config.compilation_config.static_forward_context.get(route.layer)),
                 "kernel": route.kernel,
                 "fell_back_from": route.asked,
                 "mends": list(route.mends),

@@ -107,9 +107,8 @@ class _Recorder:
             is_fp8 = bool(built) and built[0].spec.kv_dtype in FP8_DTYPES
             # Any other cache of 8 bits is no less exact than this.
             described.cache_dtype = built[0].spec.kv_dtype if is_fp8 else torch.float8_e4m3fn
-            described.cache_scales = (
-                (layers[0]._k_scale_float, layers[0]._v_scale_float) if is_fp8 else (1.0, 1.0)
-            )
+            if is_fp8 and not built[0].spec.latent:
+                described.cache_scales = (layers[0]._k_scale_float, layers[0]._v_scale_float)
         return described
 
     def _kinds(self, model: Any) -> dict[str, Any]:

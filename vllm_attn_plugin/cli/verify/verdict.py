@@ -25,6 +25,8 @@ def report_text(data: dict[str, Any]) -> str:
         f"{data['model']} in {data['dtype']}" + ", with nothing mended or replaced" * data["stock"],
         table([("layers", "attention", "runs on", "probe"), *kinds]),
     ]
+    shown = {each["detail"] for each in data["layers"] if each["probe"] == "passed" and each["detail"]}
+    parts += [f"In the probe, {detail}." for detail in sorted(shown)]
     if data["blocks"]:
         parts.append(table([("blocks", "rows", "error", "allowed", ""), *_block_rows(data["blocks"])]))
     if data["inputs"]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from vllm.config import VllmConfig
 
 from vllm_attn_plugin.engine.layers import BuiltLayer
+from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.models.identity import Component
 
-POSITIONS, SECTIONS = "positions", "M-RoPE's sections"
+POSITIONS, SECTIONS, INDEXER_POSITIONS = "positions", "M-RoPE's sections", "the indexer's positions"
 _OF_EACH_LAYER = (
     *("direction", "window", "chunks", "spans", "bidirectional_prompt"),
     *("scale", "softcap", "sinks", "alibi", POSITIONS),
@@ -16,16 +17,28 @@ _OF_EACH_LAYER = (
 
 
 class Coverage(NamedTuple):
-    compared: tuple[str, ...] = ()  # in every dense layer of the text model
+    compared: tuple[str, ...] = ()  # in every layer of the text model
     unread: tuple[str, ...] = ()  # the properties that the audit would compare, but could not read
     left_to_verify: tuple[str, ...] = ()  # the parts of this model that the audit never compares
+    is_stated: bool = False  # see `Reading.is_stated`
 
     @classmethod
     def merged(cls, parts: Sequence["Coverage"]) -> "Coverage":
         compared, unread, left = (
-            _distinct(name for part in parts for name in part[field]) for field in range(3)
+            _distinct(name for part in parts for name in getattr(part, field)) for field in cls._fields[:3]
         )
-        return cls(tuple(name for name in compared if name not in unread), unread, left)
+        return cls(
+            tuple(name for name in compared if name not in unread),
+            unread,
+            left,
+            any(part.is_stated for part in parts),
+        )
+
+    @property
+    def source(self) -> str:
+        return (
+            "its configuration, since transformers has no code for it" if self.is_stated else "its reference"
+        )
 
     def __str__(self) -> str:
         lines = {"Compared": self.compared, "Left to `vllm-attn verify --model`": self.left_to_verify}
@@ -47,10 +60,15 @@ def coverage_of(config: VllmConfig, layers: Iterable[BuiltLayer]) -> Coverage:
     compared = [
         name for name in _OF_EACH_LAYER if name not in unread and (has_positions or name != POSITIONS)
     ]
+    rules = [layer.spec.latent for layer in text if layer.spec.latent]
+    has_indexer = any(rule.top_k for rule in rules)
+    compared += ["top_k", "shares_list", "ratio"] * bool(rules)
+    compared += [INDEXER_POSITIONS] * (has_indexer and INDEXER_POSITIONS not in unread)
     has_embeddings = bool(text) and not rotates and POSITIONS not in unread
     has_embeddings &= not any(layer.spec.scores.alibi for layer in text)
-    left = (*_other_parts(config), *["position embeddings"] * has_embeddings, "projections and norms")
-    return Coverage(tuple(compared) if text else (), unread, left)
+    left = (*_other_parts(config), *["position embeddings"] * has_embeddings, *["index scores"] * has_indexer)
+    left = (*left, *["pooling of groups"] * any(rule.ratio for rule in rules), "projections and norms")
+    return Coverage(tuple(compared) if text else (), unread, left, forecast_of(config).reading.is_stated)
 
 
 def _other_parts(config: VllmConfig) -> Iterator[str]:
@@ -61,8 +79,6 @@ def _other_parts(config: VllmConfig) -> Iterator[str]:
         yield "towers"
     if model.is_hybrid or model.is_attention_free:
         yield "linear attention"
-    if model.use_mla:
-        yield "latent attention"
 
 
 def _distinct(names: Iterable[str]) -> tuple[str, ...]:

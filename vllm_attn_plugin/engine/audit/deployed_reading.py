@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import ModelConfig
 
+from vllm_attn_plugin.models import stated_rules
 from vllm_attn_plugin.models.checkpoint import Checkpoint, Task
 from vllm_attn_plugin.models.disputes import as_we_follow
 from vllm_attn_plugin.models.reader import read_reference
@@ -46,14 +47,16 @@ def has_dense_layers(model: ModelConfig) -> bool:
 
 def read_model(model: ModelConfig) -> Reading:
     """What the model asks of each layer, or why that cannot be known. It takes about a second."""
-    if not has_dense_layers(model):
-        return Reading(problem="it has no dense attention layer")
+    if not (has_dense_layers(model) or model.use_mla):
+        return Reading(problem="it has no dense or latent attention layer")
     if model.runner_type == "draft":
         return Reading(problem="it only drafts")
     if model.is_diffusion or model.rswa_window is not None:
         return Reading(
             problem="its rule changes from step to step, which one run of its reference cannot show"
         )
+    if model.hf_config.model_type == stated_rules.MODEL_TYPE:
+        return stated_rules.stated_reading(model.hf_config)
     checkpoint = checkpoint_of(model)
     reading = read_reference(checkpoint, model.max_model_len)
     # vLLM may have found the checkpoint bidirectional by a field that transformers does not read.
@@ -66,6 +69,9 @@ def read_model(model: ModelConfig) -> Reading:
 
 def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
     mask = layer.spec.mask
+    if model.use_mla and layer.positions and layer.positions.plain_magnitude:
+        # Its keys are copied together, which loses track of a factor. Unrotated channels show it.
+        layer = replace(layer, input_scale=layer.positions.plain_magnitude)
     if mask.spans and takes_images(model):
         mask = replace(mask, longest_span=getattr(model.hf_config, "mm_tokens_per_image", 0))
     elif mask.spans:

@@ -52,6 +52,8 @@ def kinds_of(specs: list[LayerSpec]) -> list[LayerKind]:
 
 def _name(spec: LayerSpec) -> str:
     mask = spec.mask
+    if spec.latent:
+        return "sparse latent decoder" if spec.latent.top_k else "latent decoder"
     if spec.cached and mask.direction is Direction.BIDIRECTIONAL:
         return "cross attention"
     reach = "chunked" if mask.chunk else "sliding" if mask.window and not mask.keeps_prompt else "full"

@@ -23,7 +23,7 @@ from vllm_attn_plugin.models.spec import Direction, LayerSpec
 def audit_layer(config: VllmConfig, layer: Any, arguments: dict[str, Any]) -> AuditedLayer:
     """Audit a layer by the arguments of its `Attention.__init__`. Refusals are among the findings."""
     unmended = spec_of_arguments(config, layer, arguments)
-    layer_id = LayerId(_component(config), layer_index(arguments.get("prefix", "")))
+    layer_id = LayerId(component_being_built(config), layer_index(arguments.get("prefix", "")))
     if (reference := _counterpart(config, layer_id, unmended)) is None:
         found = () if layer_id.component is Component.DRAFTER else tuple(_without_reference(config, unmended))
         return AuditedLayer(id=layer_id, unmended=unmended, asked=unmended, spec=unmended, findings=found)
@@ -68,7 +68,7 @@ def _mismatches(
         yield from comparison.head_mismatches(built, reference, config.parallel_config.tensor_parallel_size)
 
 
-def _component(config: VllmConfig) -> Component:
+def component_being_built(config: VllmConfig) -> Component:
     """The part of the model that vLLM is building."""
     if is_drafter(config):
         return Component.DRAFTER

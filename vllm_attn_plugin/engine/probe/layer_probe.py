@@ -15,11 +15,13 @@ from vllm_attn_plugin.engine.backend_names import ENGINE_KERNELS
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.limits import limits_of
 from vllm_attn_plugin.engine.log import logger
+from vllm_attn_plugin.engine.probe.latent_probe import LatentProbe
 from vllm_attn_plugin.engine.probe.probe_steps import NotProbedError, ProbeSteps
 from vllm_attn_plugin.engine.probe.probed_layer import ProbedLayer
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection.untested import unproven
 from vllm_attn_plugin.engine.state import state_of
+from vllm_attn_plugin.kernels.latent.kernels import LATENT_KERNELS
 from vllm_attn_plugin.kernels.liveness import require_live
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 from vllm_attn_plugin.models.spec import Direction, LayerSpec
@@ -33,7 +35,7 @@ FP8_TOLERANCE = 0.25
 class Probed(NamedTuple):
     layer: str
     verdict: Verdict
-    text: str = ""  # what is wrong, or why it was not run
+    text: str = ""  # what is wrong, or why it was not run, or what a pass showed
 
 
 def probe_model(worker: Any) -> list[Probed]:
@@ -56,7 +58,7 @@ def probe_before_serving(worker: Any) -> None:
     for name, built in state.layers.items():
         if not _is_probed(config, built):
             continue
-        backend = config.compilation_config.static_forward_context[name].attn_backend
+        backend = getattr(config.compilation_config.static_forward_context[name], "attn_backend", None)
         if (kind := (built.spec, built.selection, built.drafter, backend)) not in results:
             # The self-check has already taken our own kernels to the limits.
             results[kind] = _probe(worker, name, built.spec, to_limits=built.selection.kernel is None)
@@ -67,6 +69,8 @@ def probe_before_serving(worker: Any) -> None:
 
 def _is_probed(config: VllmConfig, built: BuiltLayer) -> bool:
     selection, policy = built.selection, state_of(config).policy
+    if built.spec.latent:  # `verify` also probes the vendors' latent kernels
+        return selection.is_ours
     # The probe would only find a fault that is knowingly left: the user skips its mend, or it is a drafter's.
     is_left = len(selection.mends) < len(selection.stock_faults) or any(map(settings.skips, selection.mends))
     if is_left and selection.kernel is None:
@@ -99,7 +103,8 @@ def _problems(config: VllmConfig, built: BuiltLayer, result: Probed) -> Iterator
 
 def _cure(config: VllmConfig, built: BuiltLayer) -> str:
     policy, selection = state_of(config).policy, built.selection
-    others = [name for name in ENGINE_KERNELS if name != selection.kernel and not policy.unavailable(name)]
+    kernels = LATENT_KERNELS if built.spec.latent else ENGINE_KERNELS
+    others = [name for name in kernels if name != selection.kernel and not policy.unavailable(name)]
     cure = (
         f"Set {settings.BACKEND_VARIABLE} to {' or '.join(others)}"
         if others
@@ -118,6 +123,9 @@ def _probe(worker: Any, name: str, wanted: LayerSpec, to_limits: bool) -> Probed
     layer = ProbedLayer(ProbeSteps(worker.model_runner, config), name, state_of(config).layers[name].spec)
     try:
         with torch.inference_mode(), set_current_vllm_config(config):
+            if wanted.latent:
+                fault, shown = LatentProbe(layer.steps, name, wanted).run()
+                return Probed(name, Verdict.FAILED if fault else Verdict.PASSED, fault or shown)
             layer.check_reachable()
             cases = _layer_cases(layer, wanted)
             wrong = _first_wrong(layer, wanted, _near_edges(layer, cases))

@@ -39,7 +39,7 @@ class ProbeSteps:
             torch.tensor(array, dtype=torch.int32)
             for array in (batch.query_starts, batch.query_lens, batch.key_lens)
         )
-        is_cross = layer.attn_type == AttentionType.ENCODER_DECODER
+        is_cross = getattr(layer, "attn_type", None) == AttentionType.ENCODER_DECODER
         lengths = rows if is_cross else keys  # cross attention gets the decoder's lengths in its first step
         positions = torch.cat(
             [torch.arange(end - count, end) for count, end in zip(rows, lengths, strict=True)]

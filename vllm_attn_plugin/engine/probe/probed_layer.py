@@ -30,7 +30,7 @@ class ProbedLayer:
 
     def check_reachable(self) -> None:
         layer, parallel = self._layer, self.steps.config.parallel_config
-        stored = self._builder.kv_cache_spec.dtype
+        stored = self.builder.kv_cache_spec.dtype
         is_fp8 = self.spec.kv_dtype in FP8_DTYPES and stored in (torch.uint8, *FP8_DTYPES)
         if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
             raise NotProbedError("context parallelism spreads its keys over ranks")
@@ -47,7 +47,7 @@ class ProbedLayer:
 
     @cached_property
     def shape(self) -> LayerShape:
-        block_size = self._builder.kv_cache_spec.block_size
+        block_size = self.builder.kv_cache_spec.block_size
         return replace(self.spec, block_size=block_size).shape(get_kernel("torch"), self.steps.device)
 
     @cached_property
@@ -107,7 +107,7 @@ class ProbedLayer:
         slots = pages.slots.to(steps.device, steps.policy.slot_dtype)
         new = is_new.nonzero().flatten().to(steps.device)
         metadata = steps.metadata(
-            self._builder, self._layer, self.spec, rules, pages.table.to(steps.device), slots[new]
+            self.builder, self._layer, self.spec, rules, pages.table.to(steps.device), slots[new]
         )
         # Pass the other data-parallel ranks' sizes, so that the context does not wait for those ranks.
         rows, ranks = sum(rule.query_len for rule in rules), steps.config.parallel_config.data_parallel_size
@@ -159,7 +159,7 @@ class ProbedLayer:
         return layers[self._layer.kv_sharing_target_layer_name or self.name]
 
     @property
-    def _builder(self) -> Any:
+    def builder(self) -> Any:
         return self._group.get_metadata_builder(0)
 
     @cached_property

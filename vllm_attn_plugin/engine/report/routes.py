@@ -41,7 +41,8 @@ class RouteReport(NamedTuple):
         if self.unchecked_reason:
             return f"{table}\nThe model is unchecked: {self.unchecked_reason.rstrip('.')}."
         exceptions = f", except for its {' and '.join(self.coverage.unread)}" * bool(self.coverage.unread)
-        return f"{table}\nThe model was checked against its reference{exceptions}.\n{self.coverage}".rstrip()
+        verdict = f"The model was checked against {self.coverage.source}{exceptions}."
+        return f"{table}\n{verdict}\n{self.coverage}".rstrip()
 
 
 def worker_report(worker: Any) -> RouteReport:
@@ -56,14 +57,18 @@ def worker_report(worker: Any) -> RouteReport:
 
 def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
     state = state_of(config)
-    for name, layer in config.compilation_config.static_forward_context.items():
+    layers = config.compilation_config.static_forward_context
+    for name, layer in (dict.fromkeys(state.layers) | layers).items():
         built, impl = state.layers.get(name), getattr(layer, "impl", None)
         if isinstance(impl, RoutedImpl):
             route = RouteRow.of(name, describe(impl.spec), impl.route, impl.self_checked)
             if route.verdict is Verdict.PASSED:  # its kernel has, so the real layer decides
                 route = route._replace(verdict=state.probed.get(name, route.verdict))
+        elif built and built.spec.latent:
+            kernel = built.selection.kernel or stock(backend_of(layer))
+            route = RouteRow(name, describe(built.spec), kernel, state.probed.get(name, Verdict.NOT_RUN))
         elif backend := getattr(layer, "attn_backend", None):
-            kind = describe(built.spec) if built else "latent or sparse attention"
+            kind = describe(built.spec) if built else "sparse attention"
             route = RouteRow(name, kind, stock(backend.get_name()), state.probed.get(name, Verdict.NOT_RUN))
             if spans := state.span_routes.get(name):
                 route = _with_span_steps(route, spans)
@@ -78,6 +83,12 @@ def layer_routes(config: VllmConfig) -> Iterator[RouteRow]:
             if state.unavailable_kernel and not route.cause:
                 route = route._replace(asked=state.unavailable_kernel, cause=Cause.UNAVAILABLE)
         yield route
+
+
+def backend_of(layer: Any) -> str:
+    """The name of a layer's backend. Some vendors' latent layers are their own."""
+    backend = getattr(layer, "attn_backend", None) or getattr(layer, "backend_cls", None)
+    return backend.get_name() if backend else "CUSTOM"
 
 
 def _with_span_steps(layer: RouteRow, steps: Route) -> RouteRow:

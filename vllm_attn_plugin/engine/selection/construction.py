@@ -18,6 +18,7 @@ from vllm_attn_plugin.engine.selection.validation import check_encoder_layer
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.engine.unknown_options import refuse_layer_options
 
+_LATENT = "vllm_attn_plugin.engine.backend.latent"
 _LAYERS = "vllm.model_executor.layers.attention"
 # These layer classes select a backend before `Attention` is told the layer's options. Each maps to the
 # function with which it wraps that backend's builder.
@@ -49,6 +50,16 @@ def construct(
     if built.spec.mask.clamp_spans != built.unmended.mask.clamp_spans:
         layer.mm_prefix_clamp_sliding_window = built.spec.mask.clamp_spans
     return built
+
+
+def construct_latent(
+    layer: Any, arguments: dict[str, Any], init: Callable[..., None], built: BuiltLayer
+) -> None:
+    arguments = arguments | {"scale": built.spec.scores.scale}
+    if kernel := built.selection.kernel:
+        arguments["attn_backend"] = resolve_name(f"{_LATENT}:{kernel.title()}LatentBackend")
+        arguments["prefill_backend_cls"] = resolve_name(f"{_LATENT}:NoPrefill")
+    init(layer, **arguments)
 
 
 def forget_selections() -> None:

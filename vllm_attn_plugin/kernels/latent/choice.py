@@ -12,7 +12,7 @@ def index_scores(query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor)
 
 
 def best(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """The columns of each row's `count` highest scores. In place of one that is -inf, or missing, it gives -1."""
+    """The columns of each row's `count` highest scores, with -1 for one that is -inf or missing."""
     values, columns = scores.topk(min(count, scores.shape[1]))
     return pad(columns.masked_fill(values.isneginf(), -1), (0, count - columns.shape[1]), value=-1).int()
 

@@ -1,4 +1,4 @@
-"""How a latent cache stores its vectors. A cache is `[blocks, block_size, width]`, and a slot numbers a vector."""
+"""How a latent cache, `[blocks, block_size, width]`, stores its vectors. A slot numbers a vector."""
 
 from enum import Enum
 

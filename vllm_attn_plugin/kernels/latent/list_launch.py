@@ -1,4 +1,4 @@
-"""The `triton` kernel of latent attention. Nothing here waits for the device, so a call replays in a graph."""
+"""The `triton` kernel of latent attention. It never waits for the device, so a call replays in a graph."""
 
 from functools import cache
 from math import ceil
@@ -56,11 +56,10 @@ def attend(call: LatentCall, tile: ListTile | None = None) -> torch.Tensor:
         isinstance(call.sources[0], Paged),
         tuple(source.cache.shape[1] for source in call.sources),
     )
-    tiles = list_tiles(card.family, heads, first.dtype, shape.form, cache.element_size() == 1)
-    tiles = ListTiles(tile, tile) if tile else tiles
+    tiles = list_tiles(card.family, heads, first.dtype, cache.element_size() == 1)
+    tiles = ListTiles(*[tile] * 4) if tile else tiles
     most = sum(map(_most_keys, call.sources))
-    is_few = rows * ceil(heads / tiles.many.heads) * ceil(most / 256) < card.compute_units
-    tile = tiles.few if is_few else tiles.many
+    tile = tiles.pick(rows, heads, most, card.compute_units)
     constants: Any = _constants(shape, tile, card.family)
     programs = rows * constants.head_tiles * constants.slices
     splits = min(
@@ -88,7 +87,7 @@ def _compile_all(arguments: tuple, shape: ListShape, tiles: ListTiles, family: s
     """Compile and load each program that a later step could need, so that none stalls."""
     programs = [
         attend_list.warmup(*arguments, _constants(shape, tile, family), grid=(1,), **_options(tile, family))
-        for tile in tiles
+        for tile in set(tiles)
     ]
     programs += [
         merge_splits.warmup(*arguments[:3], 2, grid=(1,), **_merge_options(shape, most, family))
@@ -149,6 +148,7 @@ def _constants(shape: ListShape, tile: ListTile, family: str) -> ListConstants:
         parts=1 if tile.step_width else ceil(body / part_width),
         slices=ceil(body / part_width) if tile.step_width else 1,
         stages=tile.stages,
+        steady=tile.steady,
         keys_lead=tile.keys_lead,
         unchained=tile.unchained,
         launches_early=family == "hopper",

@@ -1,7 +1,8 @@
 """The device programs of latent attention. `C` is a `list_launch.ListConstants`.
 
 A vector's channels are its body, which is always a value, and then its tail, which is one only in V4's packed
-format. A program holds the body as a tuple of parts. A `source` is a cache, its stride between pages, a row's list or block table, and that list's length.
+format. A program holds the body as a tuple of parts. A `source` is a cache, its stride between pages, a row's
+list or block table, that list's length, and the most that its length can be.
 """
 
 import triton
@@ -10,6 +11,9 @@ import triton.language as tl
 from vllm_attn_plugin.kernels.triton.arithmetic import LOG2_E, NO_SCORE
 from vllm_attn_plugin.kernels.triton.early_launch import admit_next_launch, await_earlier_launches
 
+# A sum of unshifted weights is trusted between this and its inverse. That leaves 30 bits of float32's range
+# for large values, and as many for small weights.
+STEADY_LIMIT = tl.constexpr(2.0**96)
 _BY_STEP = ["lists", "list_row", "lengths", "most", "sequences", "sinks"]
 
 
@@ -29,40 +33,66 @@ def attend_list(
     heads = program // C.slices % C.head_tiles * C.heads + tl.arange(0, C.heads)
     row = (program // (C.slices * C.head_tiles)).to(tl.int64)
     owner = tl.load(sequences + row).to(tl.int64) if C.paged else row
-    source = (cache, page_stride, lists + owner * list_row, _length(lengths, row, most))
-    own_tiles = tl.cdiv(source[3], C.keys)
-    other, tiles = source, own_tiles
+    source = (cache, page_stride, lists + owner * list_row, _length(lengths, row, most), most)
+    other = source
     if C.other_page:
         other_length = _length(other_lengths, row, other_most)
-        other = (other_cache, other_page_stride, other_lists + row * other_list_row, other_length)
-        tiles += tl.cdiv(other_length, C.keys)
-    share = tl.cdiv(tiles, splits)
-    begin, end = split * share, tl.minimum((split + 1) * share, tiles)
-
+        other = (other_cache, other_page_stride, other_lists + row * other_list_row, other_length, other_most)
     live = tl.minimum(heads, C.all_heads - 1).to(tl.int64)
     query = (body + row * body_row + live * body_head, tail + row * tail_row + live * tail_head)
+    q = ()
     if not C.step_width:
-        q_body = ()
         for part in tl.static_range(tl.constexpr(C.parts)):
-            q_body += (_query(query[0], part * C.part_width, C.part_width, C.body, C),)
-        q_tail = _query(query[1], 0, C.tail_width, C.tail, C) if C.tail else 0
-    top, total = tl.full([C.heads], NO_SCORE, tl.float32), tl.full([C.heads], 0, tl.float32)
-    if sinks is not None:  # a key with no value, which the first split sees first
-        sink = tl.where(split == 0, tl.load(sinks + live).to(tl.float32) * LOG2_E, -float("inf"))
-        top = tl.maximum(top, sink)
-        total = tl.exp2(sink - top)
+            q += (_query(query[0], part * C.part_width, C.part_width, C.body, C),)
+        if C.tail:
+            q += (_query(query[1], 0, C.tail_width, C.tail, C),)
+    sink = tl.full([C.heads], -float("inf"), tl.float32)
+    if sinks is not None:  # a key with no value, which the first split sees
+        sink = tl.where(split == 0, tl.load(sinks + live).to(tl.float32) * LOG2_E, sink)
+    KEYS: tl.constexpr = 0 if C.keys_lead else 1  # their axis in the scores
+
+    inputs = (source, other, query, first_value, sink, scale * cache_scale * LOG2_E)
+    acc, tail_acc, top, total = _fold(inputs, q, C.steady, C)
+    if C.steady:  # noqa: SIM102 (decided when compiling)
+        if tl.min(((total < STEADY_LIMIT) & (total > 1 / STEADY_LIMIT)).to(tl.int32)) == 0:
+            acc, tail_acc, top, total = _fold(inputs, q, False, C)
+
+    factors = tl.expand_dims(cache_scale / tl.where(total > 0, total, 1.0), KEYS)
+    places = (row * C.all_heads + heads) * splits + split
+    target = (out if splits == 1 else partials) + places * C.value_size
+    for part in tl.static_range(tl.constexpr(C.parts)):
+        channels = first_value + part * C.part_width + tl.arange(0, C.part_width)
+        _store(target, acc[part] * factors, channels, C.body, heads, C)
+    if first_value == 0:
+        if C.tail_is_value:
+            _store(target + C.body, tail_acc * factors, tl.arange(0, C.tail_width), C.tail, heads, C)
+        if splits > 1:
+            tl.store(log_totals + places, top + tl.log2(tl.maximum(total, 1e-37)), heads < C.all_heads)
+
+
+@triton.jit
+def _fold(inputs, q, STEADY: tl.constexpr, C: tl.constexpr):
+    """The weighted bodies and tails of this split's tiles, the reference score, and the sum of weights.
+
+    `STEADY` takes 0 as the reference. Softmax is the same for any, so that only risks leaving float32's
+    range, which the caller checks. It saves rescaling, and each exchange between warps.
+    """
+    source, other, query, first_value, sink, scale = inputs
+    KEYS: tl.constexpr = 0 if C.keys_lead else 1
+    DTYPE: tl.constexpr = query[0].dtype.element_ty
+    own_tiles, split, splits = tl.cdiv(source[3], C.keys), tl.program_id(1), tl.num_programs(1)
+    tiles = own_tiles + tl.cdiv(other[3], C.keys) if C.other_page else own_tiles
+    top = tl.full([C.heads], 0, tl.float32) if STEADY else tl.maximum(sink, NO_SCORE)
+    total, sums = tl.exp2(sink - top), _zeros(C.keys, C)
     acc, tail_acc = (), _zeros(C.tail_width, C)
     for _ in tl.static_range(tl.constexpr(C.parts)):
         acc += (_zeros(C.part_width, C),)
-    scale *= cache_scale * LOG2_E
-    KEYS: tl.constexpr = 0 if C.keys_lead else 1  # their axis in the scores
-    DTYPE: tl.constexpr = body.dtype.element_ty
-
-    # Fetching slots one step early lets the compiler pipeline the loads that depend on them.
-    ahead = _slots(source, other, begin, own_tiles, C)
-    for tile in tl.range(begin, end, num_stages=C.stages):
+    # Fetching slots one step early lets the compiler pipeline the loads that depend on them. Splits take
+    # turns at the tiles, so that the first fetch need not wait for the length.
+    ahead = _slots(source, other, split, own_tiles, C)
+    for tile in tl.range(split, tiles, splits, num_stages=C.stages):
         slots = ahead
-        ahead = _slots(source, other, tile + 1, own_tiles, C)
+        ahead = _slots(source, other, tile + splits, own_tiles, C)
         place = _place(source, other, slots, tile, own_tiles, C)
         tails = _tails(place, DTYPE, C) if C.tail else 0
         if C.step_width:
@@ -79,35 +109,29 @@ def attend_list(
             for part in tl.static_range(tl.constexpr(C.parts)):
                 values += (_bodies(place, part * C.part_width, C.part_width, DTYPE, C),)
             if C.tail:
-                scores = _all_scores(q_body + (q_tail,), values + (tails,), scale, C)  # noqa: RUF005
+                scores = _all_scores(q, values + (tails,), scale, C)  # noqa: RUF005
             else:
-                scores = _all_scores(q_body, values, scale, C)
+                scores = _all_scores(q, values, scale, C)
         # Triton gives a product that feeds another one warp for each 16 rows, and lets further warps repeat
-        # the work. It does not look through a branch, so this one, which is always taken, shares the work out.
+        # the work. It does not look through a branch, so this one, always taken, shares the work out.
         if splits > 0 if C.unchained else True:
             scores = tl.where(tl.expand_dims(place[2], 1 - KEYS), scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, KEYS))
-        weights, decay = tl.exp2(scores - tl.expand_dims(new_top, KEYS)), tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.sum(weights, KEYS)
-        weights = weights.to(DTYPE)
-        sums = ()
+        if STEADY:
+            weights, decay = tl.exp2(scores), 1.0
+            sums += weights
+        else:
+            new_top = tl.maximum(top, tl.max(scores, KEYS))
+            weights, decay = tl.exp2(scores - tl.expand_dims(new_top, KEYS)), tl.exp2(top - new_top)
+            top, total, decay = new_top, total * decay + tl.sum(weights, KEYS), tl.expand_dims(decay, KEYS)
+        weights, added = weights.to(DTYPE), ()
         for part in tl.static_range(tl.constexpr(C.parts)):
-            sums += (_weighted(weights, values[part], acc[part] * tl.expand_dims(decay, KEYS), C),)
-        acc = sums
+            added += (_weighted(weights, values[part], acc[part] if STEADY else acc[part] * decay, C),)
+        acc = added
         if C.tail_is_value:
-            tail_acc = _weighted(weights, tails, tail_acc * tl.expand_dims(decay, KEYS), C)
-
-    factors = tl.expand_dims(cache_scale / tl.where(total > 0, total, 1.0), KEYS)
-    places = (row * C.all_heads + heads) * splits + split
-    target = (out if splits == 1 else partials) + places * C.value_size
-    for part in tl.static_range(tl.constexpr(C.parts)):
-        channels = first_value + part * C.part_width + tl.arange(0, C.part_width)
-        _store(target, acc[part] * factors, channels, C.body, heads, C)
-    if first_value == 0:
-        if C.tail_is_value:
-            _store(target + C.body, tail_acc * factors, tl.arange(0, C.tail_width), C.tail, heads, C)
-        if splits > 1:
-            tl.store(log_totals + places, top + tl.log2(tl.maximum(total, 1e-30)), heads < C.all_heads)
+            tail_acc = _weighted(weights, tails, tail_acc if STEADY else tail_acc * decay, C)
+    if STEADY:
+        total += tl.sum(sums, KEYS)
+    return acc, tail_acc, top, total
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -135,7 +159,7 @@ def _length(lengths, row, most):
 @triton.jit
 def _slots(source, other, tile, own_tiles, C: tl.constexpr):
     """A tile's slots, or -1. Under a block table they are its blocks."""
-    _, _, entries, length = source
+    entries, length = source[2], source[3 if C.other_page else 4]
     if C.other_page:
         is_own = tile < own_tiles
         entries, length = entries if is_own else other[2], length if is_own else other[3]
@@ -151,11 +175,12 @@ def _slots(source, other, tile, own_tiles, C: tl.constexpr):
 @triton.jit
 def _place(source, other, slots, tile, own_tiles, C: tl.constexpr):
     """The address of each of a tile's vectors and of its scales, and whether the row sees it."""
+    keys = tile * C.keys + tl.arange(0, C.keys)
     if C.paged:
-        keys = tile * C.keys + tl.arange(0, C.keys)
         seen, blocks, within = keys < source[3], slots.to(tl.uint32), keys % C.page
     else:
-        seen, blocks, within = slots >= 0, slots.to(tl.uint32) // C.page, slots.to(tl.uint32) % C.page
+        seen = (slots >= 0) if C.other_page else (slots >= 0) & (keys < source[3])
+        blocks, within = slots.to(tl.uint32) // C.page, slots.to(tl.uint32) % C.page
     cache, page_stride, page = source[0], source[1], C.page
     if C.other_page:
         is_own = tile < own_tiles

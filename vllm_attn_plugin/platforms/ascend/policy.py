@@ -13,13 +13,14 @@ from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.audit.deployed_reading import is_sparse
 from vllm_attn_plugin.engine.backend_names import kernel_of
 from vllm_attn_plugin.engine.compat import has_prompt_blocks
-from vllm_attn_plugin.engine.layers import BuiltLayer, Selection
+from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, Selection
 from vllm_attn_plugin.engine.policy import KVCache, Policy
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import selector
 from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.kernels.ascend.kernel import KERNEL
 from vllm_attn_plugin.kernels.shape import LayerShape
+from vllm_attn_plugin.models.positions.rule import Layout
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.platforms.ascend import (
     config_fitting,
@@ -67,6 +68,10 @@ class AscendPolicy(Policy):
         reason = next(fault.description for fault in faults if not fault.mend)
         return Selection(KERNEL.name, reason, described, lost=_lost(config, KERNEL.name, [spec]))
 
+    def fused_latent(self, config: VllmConfig) -> FusedLatent:
+        in_pairs = config.model_config.hf_text_config.model_type == "glm_moe_dsa"
+        return FusedLatent(Layout.PAIRS, Layout.PAIRS if in_pairs else Layout.HALVES, release.fixed_top_k())
+
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         return _lost(config, kernel, forecast_of(config).specs)
 
@@ -75,6 +80,7 @@ class AscendPolicy(Policy):
 
     def problems(self, config: VllmConfig, selection: Selection) -> Iterator[Exception]:
         yield from deepseek_v4.problems(config)
+        yield from _dropped_query_scaling(config)
         if selection.kernel is None:
             for spec, of_kind in forecast_of(config).selections.items():
                 yield from _unmended(config, spec, of_kind)
@@ -161,6 +167,18 @@ def _unmended(config: VllmConfig, spec: LayerSpec, selection: Selection) -> Iter
                 f"{selection.reason}. {_cure()}{f', or {spans.TEXT_ONLY}' * needs_image}."
             )
             yield refusal("ascend_stock_fault", problem)
+
+
+def _dropped_query_scaling(config: VllmConfig) -> Iterator[Exception]:
+    """The audit would miss this in Mistral's own format, which transformers does not read."""
+    model = config.model_config
+    scaling = getattr(model.hf_text_config, "llama_4_scaling", None) if model.use_mla else None
+    if scaling and model.max_model_len > (trained := scaling["original_max_position_embeddings"]):
+        problem = NotImplementedError(
+            f"This model scales its queries from position {trained} on, and vllm-ascend's latent layers do "
+            f"not. Pass --max-model-len {trained}."
+        )
+        yield refusal("ascend_stock_fault", problem)
 
 
 def _cure() -> str:

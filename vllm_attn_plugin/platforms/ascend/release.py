@@ -126,3 +126,8 @@ def _arguments(module: ModuleType, method: str, sinks: bool) -> dict[str, Any]:
     except Exception as error:  # code that we have not seen may raise anything
         logger.warning("vllm-attn-plugin cannot tell what vllm-ascend's %s does: %r.", method, error)
     return {}
+
+
+def fixed_top_k() -> int | None:
+    """How many keys its indexer chooses whatever the model says. Only a device could show it by running."""
+    return 2048 if file_has("device/device_op.py", "sparse_count=2048") else None

@@ -37,8 +37,8 @@ class CpuPluginPlatform(Platform):
         """The backend that the user named, for a layer that ours do not serve. Without one, it raises."""
         if selected_backend is None:
             raise ValueError(
-                "On the CPU, vllm-attn-plugin serves dense attention, not MLA or sparse layers. "
-                "Use vLLM's own CPU build for this model."
+                "On the CPU, vllm-attn-plugin has no backend for this model's sparse attention. "
+                "Serve it on an accelerator."
             )
         return selected_backend.get_path()
 

@@ -19,7 +19,7 @@ from vllm_attn_plugin.kernels.route import fallbacks, get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.xpu.inventory import has_decode
 from vllm_attn_plugin.models.spec import LayerSpec
-from vllm_attn_plugin.platforms.xpu import stock
+from vllm_attn_plugin.platforms.xpu import latent_choice, stock
 
 _DEVICE = torch.device("xpu")
 _XPU = get_kernel("xpu")
@@ -50,6 +50,17 @@ class XpuPolicy(Policy):
         if lost and not faults:
             return Selection(None, f"{its} is right, and the plugin's kernels lack {' and '.join(lost)}")
         return Selection(kernel, reason, faults, lost=lost)
+
+    def select_latent(self, config: VllmConfig, spec: LayerSpec) -> Selection:
+        cache, rule = config.cache_config.cache_dtype, spec.latent
+        is_refused = rule and rule.top_k and not spec.mask.window and cache.startswith("fp8")
+        if is_refused and not (settings.skips(latent_choice.SKIP_NAME) or self.unavailable("triton")):
+            return Selection("triton", f"vLLM's sparse backend takes no {cache} cache on XPU")
+        reason = "start-up keeps Intel's fused kernel, and times ours against any of vLLM's in Triton"
+        return Selection(None, reason)
+
+    def cache_ready(self, config: VllmConfig, device: torch.device) -> None:
+        latent_choice.choose_kernels(config, device)
 
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         specs = forecast_of(config).specs

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -109,6 +109,8 @@ class EngineRun:
                 yield module, partial(self._embed, module)
             elif is_norm(module):
                 yield module, _unnormalised
+            elif type(module).__name__.endswith("Indexer") and hasattr(module, "indexer_op"):
+                yield module, lambda *args, **kwargs: None
         names = {layer: name for name, layer in self.layers.items()}
         for layer, name in names.items():
             yield layer, partial(self._attend, name)
@@ -146,8 +148,11 @@ class EngineRun:
         states = _first_states(*args, **kwargs)
         return (states, states) if "residual" in inspect.signature(forward).parameters else states
 
-    def _attend(self, name: str, query: torch.Tensor, key: torch.Tensor | None, *_: Any, **__: Any) -> None:
+    def _attend(self, name: str, query: torch.Tensor, key: torch.Tensor | None, *more: Any, **_: Any) -> None:
         size = self.built[name].spec.head_size
+        if self.built[name].spec.latent:  # it is given a latent, and then the channels of a key that rotate
+            rotated = more[0].flatten(1)
+            key = torch.cat([rotated.new_ones(len(rotated), size - rotated.shape[1]), rotated], 1)
         if self.layers[name].kv_sharing_target_layer_name or key is None:  # its keys are another layer's
             key = query
         if not (query.is_meta or key.is_meta) and len(query) == TOKENS:
@@ -172,7 +177,7 @@ def _stacks(model: Any, layers: set[torch.nn.Module]) -> list[torch.nn.ModuleLis
 def _is_other_mixer(module: torch.nn.Module) -> bool:
     """Whether this is a state-space or linear layer, which some models run beside attention."""
     inner = [each for each in module.modules() if isinstance(each, AttentionLayerBase)]
-    return bool(inner) and not any(isinstance(each, Attention) for each in inner)
+    return bool(inner) and not any(isinstance(each, Attention | MLAAttention) for each in inner)
 
 
 def _first_states(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -47,6 +47,13 @@ class Mender:
                 self._rotaries[key] = self._rotary(*key)
             setattr(self.blocks.of(layer), name, self._rotaries[key])
 
+    def rotate_indexer(self, layer: Any, rule: PositionRule) -> None:
+        block: Any = self.blocks.of(layer)
+        if old := getattr(block, "indexer_rope_emb", None):
+            if (key := (old, rule, round(rule.magnitude**0.5, 6), False)) not in self._rotaries:
+                self._rotaries[key] = self._rotary(*key)
+            block.indexer_rope_emb = self._rotaries[key]
+
     def add_steps(self, layer: Any, rule: PositionRule, rotates: bool, scales: bool) -> None:
         """Rotate or scale the layer's input, where its block does not."""
         block, rotaries = self.blocks.of(layer), list(self.blocks.rotaries(layer).values())

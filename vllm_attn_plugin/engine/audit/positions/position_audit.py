@@ -14,6 +14,7 @@ from vllm_attn_plugin.engine.audit.outcomes import OTHER_CODE, mended, refused
 from vllm_attn_plugin.engine.audit.positions import comparison
 from vllm_attn_plugin.engine.audit.positions.comparison import QUERY_SCALING, ROTATION
 from vllm_attn_plugin.engine.audit.positions.engine_run import EngineRun
+from vllm_attn_plugin.engine.audit.positions.fused_rotations import FusedRotations
 from vllm_attn_plugin.engine.audit.positions.mends import Mender, note_changed_modules
 from vllm_attn_plugin.engine.audit.positions.tables import Blocks, reach
 from vllm_attn_plugin.engine.audit.positions.weight_order import channel_order
@@ -35,12 +36,13 @@ def audit_positions(config: VllmConfig, model: Any) -> list[Finding]:
     # vLLM builds a model under its own dtype, but serves it under float32, on which some arithmetic depends.
     with set_current_vllm_config(config), set_default_torch_dtype(torch.float32):
         audit = _Audit(config, model)
-        layers = audit.audited_layers()
+        layers = state.layers | audit.audited_layers()
+        layers = {name: audit.fused.audited(name, layer, audit.length) for name, layer in layers.items()}
     added = (
         each
         for name, layer in layers.items()
         for each in layer.findings
-        if each not in audit.built[name].findings
+        if each not in state.layers[name].findings
     )
     findings = list(dict.fromkeys([*added, *audit.problems()]))
     state.layers |= layers
@@ -52,8 +54,14 @@ def audit_positions(config: VllmConfig, model: Any) -> list[Finding]:
 class _Audit:
     def __init__(self, config: VllmConfig, model: Any) -> None:
         self.config, self.model = config, model
-        self.built = {name: layer for name, layer in state_of(config).layers.items() if _has_positions(layer)}
-        self.run, self.blocks = EngineRun(config, model, self.built), Blocks(model)
+        self.blocks = Blocks(model)
+        self.fused = FusedRotations(config, model, self.blocks)
+        self.built = {
+            name: layer
+            for name, layer in state_of(config).layers.items()
+            if _has_positions(layer) and not self.fused.is_fused(name, layer)
+        }
+        self.run = EngineRun(config, model, self.built)
         self.length = self.run.length
         self.rules = {
             name: layer.reference.positions
@@ -170,6 +178,8 @@ class _Audit:
             mender.rotate(
                 self.run.layers[name], replace(layer.reference, positions=rule), not layer.spec.cached
             )
+            if layer.reference.indexer_positions:  # it has a table of the same making
+                mender.rotate_indexer(self.run.layers[name], layer.reference.indexer_positions)
 
     def _add_steps(self, mender: Mender, wrong: dict[str, set[str]]) -> None:
         for name in filter(self.responses.__contains__, wrong):

@@ -18,9 +18,10 @@ class Blocks:
         return block
 
     def rotaries(self, layer: torch.nn.Module) -> dict[str, Any]:
-        """The rotary embeddings of the layer's block, by attribute."""
-        children = block.named_children() if (block := self.of(layer)) else ()
-        return {name: child for name, child in children if reach(child) is not None}
+        """The rotary embeddings of the layer's block, but for an indexer's, by attribute."""
+        # This list keeps both names of a module that an indexer shares.
+        children = block._modules.items() if (block := self.of(layer)) else ()
+        return {name: child for name, child in children if reach(child) is not None and "indexer" not in name}
 
 
 def reach(rotary: Any) -> int | None:

@@ -19,10 +19,10 @@ def channel_order(model: Any, block: torch.nn.Module, head_size: int, heads: int
 
     `heads` is their number over all ranks. No weight is changed.
     """
-    name = next((name for name in _FUSED_NAMES if hasattr(block, name)), None)
+    name = next((name for name in _FUSED_NAMES if getattr(block, name, None) is not None), None)
     if name is None or not hasattr(model, "load_weights"):
         return None
-    path = next(path for path, module in model.named_modules() if module is block)
+    path = next(path for path, module in model.named_modules() if module is getattr(block, name))
     leaf, parameter = next(getattr(block, name).named_parameters(), ("", None))
     if parameter is None or leaf not in ("weight", "weight_packed"):  # other formats transpose it
         return None
@@ -30,7 +30,7 @@ def channel_order(model: Any, block: torch.nn.Module, head_size: int, heads: int
         numbered = torch.arange(heads * head_size, dtype=torch.float32)[:, None].expand(
             -1, parameter.shape[1]
         )
-        stated = f"{path}.{name.replace('qkv', 'q')}.{leaf}"
+        stated = f"{path.replace('qkv_proj', 'q_proj')}.{leaf}"
         loaded = _as_loaded(model, parameter, stated, numbered)
         if loaded is None or loaded.shape != numbered.shape:
             return None

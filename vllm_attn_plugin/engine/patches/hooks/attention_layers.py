@@ -1,4 +1,4 @@
-"""The constructor of every dense layer calls `lifecycle.build_layer`."""
+"""The constructor of every layer calls `lifecycle.build_layer`, or `build_latent_layer`."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from vllm.config import VllmConfig, get_current_vllm_config
 
 from vllm_attn_plugin.engine import lifecycle
 from vllm_attn_plugin.patching.patch import Patch
-from vllm_attn_plugin.patching.wrapping import member, wrap
+from vllm_attn_plugin.patching.wrapping import member, own_class, wrap
 
 
 def _construct(init: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -18,7 +18,8 @@ def _construct(init: Callable[..., None], layer: Any, *args: Any, **kwargs: Any)
     if config.model_config is None:
         return init(layer, *args, **kwargs)
     names = list(inspect.signature(init).parameters)[1:]
-    return lifecycle.build_layer(config, layer, dict(zip(names, args, strict=False)) | kwargs, init)
+    build = lifecycle.build_latent_layer if "kv_lora_rank" in names else lifecycle.build_layer
+    return build(config, layer, dict(zip(names, args, strict=False)) | kwargs, init)
 
 
 @contextmanager
@@ -38,6 +39,10 @@ def _edit_layer(module: ModuleType) -> None:
     wrap(member(module, "Attention"), "__init__", _construct, parameters)
 
 
+def _edit_latent_layer(module: ModuleType) -> None:
+    wrap(own_class(module, "MLAAttention"), "__init__", _construct, ["kv_lora_rank", "use_sparse", "prefix"])
+
+
 def _edit_interfaces(module: ModuleType) -> None:
     wrap(member(module, "SupportsMultiModal"), "_mark_tower_model", _mark_tower, ["vllm_config", "targets"])
 
@@ -51,6 +56,7 @@ PATCH = Patch(
     exit="Once plugins get a hook on a layer's construction",
     edits={
         "vllm.model_executor.layers.attention.attention": _edit_layer,
+        "vllm.model_executor.layers.attention.mla_attention": _edit_latent_layer,
         "vllm.model_executor.models.interfaces": _edit_interfaces,
     },
     skippable=False,

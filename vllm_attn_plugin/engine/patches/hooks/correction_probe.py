@@ -30,7 +30,7 @@ def _edit(module: ModuleType) -> None:
 
 PATCH = Patch(
     "correction_probe",
-    purpose="Each kind of dense layer is probed on the device before it serves",
+    purpose="Each kind of layer is probed on the device before it serves",
     reason="A backend can be wrong on one card or release, or a vendor's change can turn a mend into a "
     "fault, and "
     "nothing would say so",
