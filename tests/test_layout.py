@@ -16,7 +16,9 @@ SOURCE = Path(__file__).parents[1] / "vllm_attn_plugin"
 @pytest.mark.parametrize("name", PATCH_PACKAGES)
 def test_every_patch_has_its_place_in_the_order(name):
     package = import_module(name)
-    assert sorted(package.ORDER) == [module.name for module in iter_modules(package.__path__)]
+    assert sorted(package.ORDER) == [
+        module.name for module in iter_modules(package.__path__) if not module.ispkg
+    ]
 
 
 def test_no_two_classes_share_a_name():

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -102,3 +103,17 @@ def test_an_unknown_name_to_skip_comes_with_all_the_known_ones(cli, monkeypatch)
     monkeypatch.setenv(settings.SKIP_VARIABLE, "windw")
     (problem,) = cli("doctor", "--json", "--time-limit", 300).data["problems"]
     assert "names windw" in problem and problem.endswith("xpu_stock_backend.")
+
+
+def test_a_patch_that_was_not_checked_in_time_is_no_pass(cli, monkeypatch):
+    stated = {
+        "starts": True,
+        "unavailable": {},
+        "default_kernel": "torch",
+        "patches": {"late": {"purpose": ""}},
+    }
+    reply = SimpleNamespace(answers=stated, error=None, timed_out=True)
+    monkeypatch.setattr("vllm_attn_plugin.cli.doctor.questions.ask", lambda *arguments: reply)
+    assert cli("doctor").code == 3
+    stated["patch late"] = True
+    assert cli("doctor").code == 0

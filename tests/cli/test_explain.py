@@ -163,3 +163,10 @@ def test_far_positions_are_measured_in_the_arithmetic_that_serves(explain):
     data = explain(checkpoints.checkpoint("Llama4ForCausalLM", "llama4_text", **fields), "--json").data
     assert data.get("findings") == [], data
     assert "positions" in data["compared"]
+
+
+def test_a_masked_language_model_gets_the_cure_that_works(explain):
+    masked = checkpoints.MODERNBERT | {"architectures": ["ModernBertForMaskedLM"]}
+    cure = '{"architectures": ["ModernBertModel"]}'
+    assert cure in explain(masked).out
+    assert explain(masked, "--hf-overrides", cure).code == 0

@@ -65,14 +65,17 @@ def test_it_is_checked_probed_and_right(tmp_path, build, wrong):
         ),
         (partial(models.v3, rope_interleave=False), "rotation"),
         (partial(models.v3, rope_parameters=models.YARN | {"attention_factor": 1.0}), "scale"),
-        (partial(models.v32, rope_parameters=models.YARN | {"attention_factor": 1.2}), "rotation"),
+        (
+            partial(models.v32, rope_parameters=models.YARN | {"attention_factor": 1.2}),
+            "rotation,indexer_rotation",
+        ),
     ],
     ids=["an indexer in pairs", "halves", "YaRN's factor", "YaRN's magnitude, in the indexer too"],
 )
 def test_a_mend_makes_it_right(tmp_path, monkeypatch, build, mend):
     model = build(tmp_path)
     with engine(tmp_path, **SMALL) as llm:
-        assert [finding.name for finding in state_of(llm.llm_engine.vllm_config).findings] == [mend]
+        assert [finding.name for finding in state_of(llm.llm_engine.vllm_config).findings] == mend.split(",")
         assert gap(answers(llm), model) < 1e-3
     monkeypatch.setenv(settings.SKIP_VARIABLE, f"{mend},unlike_reference")
     with engine(tmp_path, **SMALL) as llm:

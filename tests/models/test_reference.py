@@ -13,6 +13,7 @@ from vllm_attn_plugin.models import reader
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
+from vllm_attn_plugin.visibility.latent import LatentRule
 
 transformers = pytest.importorskip("transformers")
 
@@ -144,8 +145,11 @@ def test_scores_that_cannot_be_followed_are_unread(monkeypatch):
     assert "cannot be followed" in read("BloomForCausalLM").problem
 
 
-def test_a_model_that_selects_its_keys_is_unread():
-    assert "makes its masks by hand" in read("DeepseekV32ForCausalLM", num_hidden_layers=1).problem
+def test_an_indexers_choice_is_read_and_one_that_cannot_be_followed_is_not():
+    own, shared = read("GlmMoeDsaForCausalLM", num_hidden_layers=2, index_topk_pattern="FS").layers
+    assert (own.spec.latent, shared.spec.latent) == (LatentRule(2048), LatentRule(2048, shares_list=True))
+    assert (own.indexer_positions.layout.value, own.positions.first_channel) == ("pairs", 192)
+    assert "chooses all of" in read("DeepseekV32ForCausalLM", num_hidden_layers=1, index_topk=10**4).problem
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def render(finished):
         rotating=len(rotating),
         rotation_compared=len(rotating) - len(left),
         rotation_left=f", all but {', '.join(left)}" * bool(left),
+        verifying=sum(result.served.verified is not None for result in finished),
+        verified=sum(bool(result.served.verified) for result in finished),
         read=len(defaults) - len(unread),
         unread=_by_reason({result.architecture: result.served.unread for result in unread}),
         outcomes="\n".join(f"| {status} | {counts[status]} | {text} |" for status, text in MEANINGS.items()),

@@ -8,8 +8,9 @@ REASONS = {
     "reference cannot be read: it raised": "Its reference raises under the tiny config",
     # Why a case did not run.
     "Sliding window for some but all": "vLLM rejects a Qwen2 language model with a window on some layers",
-    "topk_indices_buffer|sparse MLA backend|not MLA or sparse": (
-        "The CPU platform has no sparse or latent attention"
+    "lacks the hyper-connections": "The CPU platform lacks its other parts, which only the tests supply",
+    "topk_indices_buffer|sparse MLA backend|model's sparse attention": (
+        "The CPU platform has no backend for its sparse attention"
     ),
     "CUDA|FlashInfer|module 'triton'|'function' object is not subscriptable|without Triton": (
         "vLLM's code for it needs CUDA or Triton"

@@ -73,7 +73,7 @@ def compare_answers(
         raise IsolatedError(f"transformers cannot run the rule that we follow under {unfollowed[0]}")
     model, quantised = _whole_model(deployment)
     found, text = [], model.config.get_text_config()
-    is_latent = hasattr(text, "kv_lora_rank") or is_indexed(model)
+    is_latent = "kv_lora_rank" in vars(text) or is_indexed(model)
     for answer in answers:
         # The exact run rounds the cache too: the engine rounds the same keys in the same way.
         # It does not if its cache holds latents, which the reference has expanded by then.

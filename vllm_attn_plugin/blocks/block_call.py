@@ -113,7 +113,8 @@ class BlockCall:
                 again = heads[0][0].read(rows)
                 if (key[0, 0] - again).norm() > 0.05 * again.norm():
                     raise NotComparableError("its keys depend on their neighbours")
-                if options.pop("indices", None) is None:
+                options.pop("indices", None)
+                if not hasattr(self.block, "indexer"):
                     mask = self._mask_of(rows, attention_mask)
                 else:
                     mask = _mask_of_lists(indexing.chosen, self.count)

@@ -45,7 +45,7 @@ class RecordedBlock:
     problem: str | None = None  # why it could not be recorded
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     start: int
     rows: int
 
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 class Record:
     topic: str
     prompt_length: int
-    steps: list[Step]
+    steps: list[RecordedStep]
     blocks: list[RecordedBlock]  # in the order in which they ran
     inputs: dict[str, torch.Tensor]  # for the reference: the tokens that the engine ran, and any media
 

@@ -48,6 +48,7 @@ def native_class_advice(model: Any) -> str:
     name = MODEL_MAPPING_NAMES.get(model.hf_config.model_type)
     if (
         not model.using_transformers_backend()
+        or any(each.endswith("CausalLM") for each in model.architectures)
         or name not in model.registry.get_supported_archs()
         or name in model.architectures
     ):
@@ -55,6 +56,14 @@ def native_class_advice(model: Any) -> str:
     return (
         f""" vLLM has its own class for this model: pass --hf-overrides '{{"architectures": ["{name}"]}}'."""
     )
+
+
+def advice_for(engine: Any) -> str:
+    """`native_class_advice`, for vLLM's `EngineArgs` under which start-up has failed."""
+    try:
+        return native_class_advice(engine.create_model_config())
+    except Exception:  # the error that is being reported came from here
+        return ""
 
 
 def _parsed(words: list[str]) -> Namespace:

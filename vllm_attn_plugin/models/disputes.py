@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_attn_plugin.models.findings import Finding, Outcome
+from vllm_attn_plugin.models.positions.rule import Layout
 from vllm_attn_plugin.models.reading import ReferenceLayer
 
 # Model types of the text model's configuration. They are listed because no code can tell which side is right.
@@ -27,6 +28,7 @@ DISPUTES = {
     "unread_window": "vLLM applies the checkpoint's window. In transformers, only the cache does",
     "shared_lists": "The configuration lets layers share an indexer's choice, which vLLM honours and "
     "transformers never reads for this model",
+    "glm5_pairs": "GLM-5 rotates in pairs, as its checkpoints say. This old transformers rotates in halves",
     "unread_sinks": "The checkpoint turns sinks off, which vLLM honours and transformers never reads",
     "bidirectional_flag": "The checkpoint asks for bidirectional attention. vLLM generates causally, as "
     "transformers' eager attention does; its flash attention lets a prompt see ahead",
@@ -47,6 +49,10 @@ def as_we_follow(text_config: Any, layer: ReferenceLayer, vllms_own_code: bool) 
     if model_type in _UNCLAMPED and mask.clamp_spans and mask.window:
         name = "gemma3_long_span" if mask.longest_span > mask.window else None
         return replace(layer.with_mask(replace(mask, clamp_spans=False)), dispute=name)
+    if model_type == "glm_moe_dsa" and layer.positions and layer.positions.layout is Layout.HALVES:
+        rules = (layer.positions, layer.indexer_positions)
+        own, of_indexer = (rule and replace(rule, layout=Layout.PAIRS) for rule in rules)
+        return replace(layer, positions=own, indexer_positions=of_indexer, dispute="glm5_pairs")
     if spec.scores.sinks and getattr(text_config, "attention_sinks", None) is False:
         spec = replace(spec, scores=replace(spec.scores, sinks=False))
         return replace(layer, spec=spec, dispute="unread_sinks")

@@ -8,7 +8,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 # The disputes that show in a block's output, and whose side transformers' code cannot be made to take.
-UNFOLLOWED = ("unread_window", "gemma3_long_span", "unread_sinks", "canvas_window", "shared_lists")
+UNFOLLOWED = (
+    "unread_window",
+    "gemma3_long_span",
+    "unread_sinks",
+    "canvas_window",
+    "shared_lists",
+    "glm5_pairs",
+)
 
 
 def follow(model: Any, disputes: Collection[str]) -> None:

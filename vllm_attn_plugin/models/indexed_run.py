@@ -26,8 +26,8 @@ def indexers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def is_indexed(model: Any) -> bool:
-    text = model.config.get_text_config()
-    return hasattr(text, "compress_rates") or (hasattr(text, "kv_lora_rank") and any(indexers(model)))
+    fields = vars(model.config.get_text_config())
+    return "compress_rates" in fields or ("kv_lora_rank" in fields and any(indexers(model)))
 
 
 def read_indexed(runs: NotedRuns, length: int) -> list[Noted]:
@@ -46,6 +46,7 @@ class _Run(Weightless):
         self.layers: list[Noted] = []
         self.predicates: list[Predicate] = []
         self.is_choosing = False
+        self.list_width: int | None = None  # of the latest indexer's result
         self.counts: list[int] = []  # of each top-k that an indexer took since the last layer
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -61,6 +62,7 @@ class _Run(Weightless):
         self.is_choosing = True
         chosen = forward(*args, **kwargs)
         self.is_choosing = False
+        self.list_width = (chosen[0] if isinstance(chosen, tuple) else chosen).shape[-1]
         return chosen
 
     def mask(self, *, mask_function: Predicate, kv_length: int, q_length: int, **others: Any) -> torch.Tensor:
@@ -71,7 +73,7 @@ class _Run(Weightless):
         self, eager: Any, module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any
     ) -> tuple[torch.Tensor, None]:
         counts, self.counts, groups = self.counts, [], key.shape[2] - _TOKENS
-        listed = options["indices"].shape[-1] if options.get("indices") is not None else None
+        listed = self.list_width if hasattr(module, "indexer") else None
         with torch._C._DisableTorchDispatch():
             masks = {text_rule(each, self.length) for each in self.predicates} or {MaskRule()}
         is_plain = len(masks) == 1 and len(counts) <= 1 and (not groups or _TOKENS % groups == 0)

@@ -11,7 +11,7 @@ from vllm_attn_plugin.cli.explain.drawing import grids
 from vllm_attn_plugin.cli.explain.wording import report_text, rule_text
 from vllm_attn_plugin.cli.machine import start_up_error
 from vllm_attn_plugin.cli.output import Report
-from vllm_attn_plugin.cli.serve_line import engine_arguments
+from vllm_attn_plugin.cli.serve_line import advice_for, engine_arguments
 from vllm_attn_plugin.kernels.route import choose_route, get_kernel
 from vllm_attn_plugin.models.spec import LayerSpec
 from vllm_attn_plugin.visibility.features import Feature
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> Report:
         engine.skip_tokenizer_init = True
         data |= _explanation(configure_for(arguments.platform, engine))
     except Exception as error:  # a config with a field missing can raise any kind
-        data["error"] = start_up_error(error)
+        data["error"] = start_up_error(error) + advice_for(engine)
     if "error" in data:
         return Report(data, f"Start-up would fail.\n{data['error']}", ok=False)
     return Report(data, report_text(data), data["checked"] or None)

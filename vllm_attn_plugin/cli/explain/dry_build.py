@@ -79,7 +79,9 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         remember_arguments()
         remember_arguments(CustomOp)
         try:
-            with torch.device("meta"), ZerosForUnknowns():
+            # Some constructors make CUDA's events and streams, whatever the platform.
+            streams = mock.patch.multiple(torch.cuda, Event=mock.Mock(), Stream=mock.Mock())
+            with torch.device("meta"), ZerosForUnknowns(), streams:
                 if config.model_config.hf_config.model_type in _V4_TYPES:
                     lifecycle.build_model(config, partial(_v4_attention, config))
                 else:
@@ -110,6 +112,5 @@ def _v4_attention(config: VllmConfig) -> torch.nn.Module:
     layer_class = type(base.__name__, (base,), members)
     config.kernel_config.enable_jit_warmup, config.cache_config.cache_dtype = False, "fp8_ds_mla"
     lists = torch.empty(1, text.index_topk, dtype=torch.int32)
-    with mock.patch.object(torch.cuda, "Event"):
-        names = (f"model.layers.{index}.attn" for index in range(text.num_hidden_layers))
-        return torch.nn.ModuleList(layer_class(config, name, lists) for name in names)
+    names = (f"model.layers.{index}.attn" for index in range(text.num_hidden_layers))
+    return torch.nn.ModuleList(layer_class(config, name, lists) for name in names)

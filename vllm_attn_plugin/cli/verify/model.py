@@ -11,7 +11,7 @@ from vllm_attn_plugin import releases, settings
 from vllm_attn_plugin.blocks.judging import BlockResult
 from vllm_attn_plugin.cli.machine import load_vllm, start_up_error
 from vllm_attn_plugin.cli.output import Report, UsageError, progress
-from vllm_attn_plugin.cli.serve_line import engine_arguments, native_class_advice
+from vllm_attn_plugin.cli.serve_line import advice_for, engine_arguments
 from vllm_attn_plugin.cli.verify import bug_report
 from vllm_attn_plugin.cli.verify.model_inputs import Input, users_inputs
 from vllm_attn_plugin.cli.verify.verdict import report_text, verdict
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> Report:
     try:
         data |= _verify(engine, [each.under(serving) for each in users], arguments.with_prompts)
     except Exception as error:  # whatever stops the engine is the finding
-        data["error"] = " ".join(start_up_error(error).split())[:1000] + _advice(engine)
+        data["error"] = " ".join(start_up_error(error).split())[:1000] + advice_for(engine)
         return bug_report.filed(
             Report(data, f"The engine failed: {data['error']}", ok=False), arguments.report
         )
@@ -56,13 +56,6 @@ def run(arguments: Namespace) -> Report:
     is_wrong = data["problems"] or data["first_wrong"] or not all(row["ok"] for row in data["inputs"])
     report = Report(data, report_text(data), False if is_wrong else None if data["not_run"] else True)
     return bug_report.filed(report, arguments.report)
-
-
-def _advice(engine: Any) -> str:
-    try:
-        return native_class_advice(engine.create_model_config())
-    except Exception:  # the error that is being reported came from here
-        return ""
 
 
 def _verify(engine: Any, users: list[Input], with_prompts: bool) -> dict[str, Any]:
@@ -86,7 +79,7 @@ def _verify(engine: Any, users: list[Input], with_prompts: bool) -> dict[str, An
     found = (
         model_check.compare(llm, tuple(set(disputes)), users, with_prompts)
         if has_weights
-        else model_check.Comparison()
+        else model_check.ModelCheck()
     )
     unmatched = [block for block in found.blocks if block.ok is None]
     not_run += [

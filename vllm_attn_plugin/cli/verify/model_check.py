@@ -17,8 +17,8 @@ from vllm_attn_plugin.blocks.reference import Deployment, run_apart
 from vllm_attn_plugin.blocks.rounding import Rounding
 from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.cli.verify import media, model_inputs
-from vllm_attn_plugin.cli.verify.engine_run import EngineRun, Outcome
 from vllm_attn_plugin.cli.verify.model_inputs import Input
+from vllm_attn_plugin.cli.verify.request_run import RequestRun, Served
 from vllm_attn_plugin.engine.audit.deployed_reading import checkpoint_of, stated_generation_options
 from vllm_attn_plugin.engine.audit.forecast import is_encoder
 from vllm_attn_plugin.engine.state import forecast_of
@@ -26,7 +26,7 @@ from vllm_attn_plugin.models.isolation import IsolatedError
 
 
 @dataclass
-class Comparison:
+class ModelCheck:
     blocks: list[BlockResult] = field(default_factory=list)
     answers: list[AnswerResult] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -37,13 +37,13 @@ class Comparison:
 
 def compare(
     llm: Any, disputes: tuple[str, ...], users: list[Input], with_prompts: bool = False
-) -> Comparison:
+) -> ModelCheck:
     """Compare on the user's inputs if there are any, and else on our own."""
-    config, found = llm.llm_engine.vllm_config, Comparison()
+    config, found = llm.llm_engine.vllm_config, ModelCheck()
     with TemporaryDirectory(prefix="vllm-attn-") as folder:
         inputs = users or list(_own_inputs(llm, found))
         progress("Recording its attention blocks...")
-        outcomes = EngineRun(llm, Path(folder)).outcomes(inputs)
+        outcomes = RequestRun(llm, Path(folder)).outcomes(inputs)
         for outcome in outcomes:
             _note(outcome, found, with_prompts)
         deployment = _deployment(config, disputes)
@@ -57,7 +57,7 @@ def compare(
     return found
 
 
-def _own_inputs(llm: Any, found: Comparison) -> Iterator[Input]:
+def _own_inputs(llm: Any, found: ModelCheck) -> Iterator[Input]:
     config = llm.llm_engine.vllm_config
     tokenizer = None if config.model_config.skip_tokenizer_init else llm.get_tokenizer()
     yield from model_inputs.own_inputs(config, tokenizer)
@@ -70,7 +70,7 @@ def _own_inputs(llm: Any, found: Comparison) -> Iterator[Input]:
             found.not_run.append(f"{topic}, which could not be made: {one_line(error)}")
 
 
-def _note(outcome: Outcome, found: Comparison, with_prompts: bool) -> None:
+def _note(outcome: Served, found: ModelCheck, with_prompts: bool) -> None:
     given, answer, record = outcome.given, outcome.answer, outcome.record
     # An error may quote the prompt.
     said = (
@@ -125,7 +125,7 @@ def _weights_folder(config: Any) -> Path:
     )
 
 
-def _compare_answers(config: Any, deployment: Deployment, outcomes: list[Outcome], found: Comparison) -> None:
+def _compare_answers(config: Any, deployment: Deployment, outcomes: list[Served], found: ModelCheck) -> None:
     answers = [
         each.answer
         for each in outcomes

@@ -14,7 +14,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_attn_plugin.blocks.matching import attention_blocks
-from vllm_attn_plugin.blocks.record import RecordedBlock, RowFile, Step
+from vllm_attn_plugin.blocks.record import RecordedBlock, RecordedStep, RowFile
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES
 from vllm_attn_plugin.models.identity import Component
@@ -32,7 +32,7 @@ def start(worker: Any, folder: Path, earlier: Path | None, share: float) -> None
     vars(worker)[_ATTRIBUTE] = _Recorder(worker, folder, earlier, share)
 
 
-def finish(worker: Any) -> tuple[list[Step], list[RecordedBlock]]:
+def finish(worker: Any) -> tuple[list[RecordedStep], list[RecordedBlock]]:
     recorder = vars(worker).pop(_ATTRIBUTE)
     recorder.undo.close()
     return recorder.steps, recorder.recorded() if get_tp_group().rank_in_group == 0 else []
@@ -41,7 +41,7 @@ def finish(worker: Any) -> tuple[list[Step], list[RecordedBlock]]:
 class _Recorder:
     def __init__(self, worker: Any, folder: Path, earlier: Path | None, share: float) -> None:
         self.folder, self.earlier, self.config = folder, earlier, worker.vllm_config
-        self.steps: list[Step] = []
+        self.steps: list[RecordedStep] = []
         self.blocks: dict[tuple[str, int], RecordedBlock] = {}
         self.calls: Counter[str] = Counter()
         self.undo, model = ExitStack(), worker.get_model()
@@ -128,7 +128,9 @@ class _Recorder:
     def _step(self, execute: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         if count := scheduled.total_num_scheduled_tokens:
             new = [each.num_computed_tokens for each in scheduled.scheduled_new_reqs]
-            self.steps.append(Step((new or scheduled.scheduled_cached_reqs.num_computed_tokens)[0], count))
+            self.steps.append(
+                RecordedStep((new or scheduled.scheduled_cached_reqs.num_computed_tokens)[0], count)
+            )
             self.calls = Counter(
                 {name: calls for name, calls in self.calls.items() if not self.described[name].is_text}
             )

@@ -81,6 +81,9 @@ def _lead(block: dict[str, Any], data: dict[str, Any]) -> str:
     """What the way in which a block is wrong leaves as its cause."""
     if not block["text"]:
         return "It is in a tower, so look at its kernel (--mm-encoder-attn-backend) and its positions"
+    if any(each.startswith("The model asks for") for each in data["problems"]):
+        cure = "serve it with the plugin's mends" if data["stock"] else "follow the cure above"
+        return f"vLLM builds it otherwise than the model asks, so {cure}"
     own = [each for each in data["layers"] if layer_index(each["name"]) == layer_index(block["name"])]
     if failed := next((each for each in own if each["probe"] == "failed"), None):
         return f"The probe failed there too ({failed['detail']}), so look at the backend"

@@ -1,6 +1,5 @@
 """Describes a latent layer that vLLM builds, and compares it with the model's reference."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import isclose, log
 from typing import Any
@@ -16,7 +15,6 @@ from vllm_attn_plugin.models import comparison
 from vllm_attn_plugin.models.disputes import dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.identity import Component, LayerId, layer_index
-from vllm_attn_plugin.models.positions.rule import Layout
 from vllm_attn_plugin.models.reading import ReferenceLayer
 from vllm_attn_plugin.models.spec import Direction, LayerSpec, MaskRule, ScoreOptions
 from vllm_attn_plugin.visibility.latent import LatentRule
@@ -71,33 +69,22 @@ def audit_latent_layer(config: VllmConfig, name: str, built: LayerSpec) -> Audit
     if (reference := forecast_of(config).reading.counterpart(layer_id, built.head_size, False)) is None:
         return layer
     unknown = (*comparison.not_compared(built, reference), *["spans"] * config.model_config.is_mm_prefix_lm)
-    layer = replace(layer, reference=reference, not_compared=unknown)
+    if reference.spec.scores.sinks and not built.scores.sinks:  # a model's own class may add them later
+        unknown = (*unknown, "sinks")
+    disputes = (dispute(reference.dispute),) if reference.dispute else ()
+    layer = replace(layer, reference=reference, not_compared=unknown, findings=disputes)
     for mismatch in (
         *comparison.mismatches(built, reference, length),
         *comparison.latent_mismatches(built, reference, length),
     ):
+        if mismatch.name in unknown:
+            continue
         finding = _judge(config, mismatch, built, reference)
         layer = replace(layer, findings=(*layer.findings, finding))
         if mismatch.name == "scale":
             asked = built.with_fields({"scores.scale": reference.spec.scores.scale})
             layer = replace(layer, asked=asked, spec=asked if finding.outcome is Outcome.MENDED else built)
     return layer
-
-
-def mend_indexer_layout(config: VllmConfig) -> Iterator[Finding]:
-    """vLLM rotates an indexer in halves unless the checkpoint says otherwise, and transformers never says."""
-    text, forecast = config.model_config.hf_text_config, forecast_of(config)
-    in_pairs = any(
-        layer.indexer_positions.layout is Layout.PAIRS
-        for layer in forecast.reading.layers
-        if layer.indexer_positions and not layer.spec.mask.window
-    )
-    if in_pairs and not (forecast.fused_latent or getattr(text, "indexer_rope_interleave", False)):
-        words = (
-            "The model asks for an indexer that rotates in pairs, and vLLM builds one that rotates in halves"
-        )
-        yield (finding := mended("indexer_rotation", words))
-        text.indexer_rope_interleave = finding.outcome is Outcome.MENDED
 
 
 def _judge(

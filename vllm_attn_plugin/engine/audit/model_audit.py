@@ -9,7 +9,6 @@ from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.audit.deployed_reading import stated_generation_options, takes_images
 from vllm_attn_plugin.engine.audit.forecast import has_bidirectional_prompt, is_encoder
-from vllm_attn_plugin.engine.audit.latent_audit import mend_indexer_layout
 from vllm_attn_plugin.engine.audit.outcomes import mended, refusals_for, refused
 from vllm_attn_plugin.engine.compat import share_spans_with_text_model
 from vllm_attn_plugin.engine.log import logger
@@ -23,7 +22,7 @@ from vllm_attn_plugin.models.spec import Direction
 def audit_model(config: VllmConfig) -> list[Finding]:
     """Compare what vLLM sets for the whole model with the reference, and mend the configuration."""
     model, forecast, prompt = config.model_config, forecast_of(config), has_bidirectional_prompt(config)
-    findings = [*map(dispute, _disputes(model)), *_keep_query_scaling(model), *mend_indexer_layout(config)]
+    findings = [*map(dispute, _disputes(model)), *_keep_query_scaling(model)]
     if any(mask.spans for mask in forecast.reading.masks) and not model.is_mm_prefix_lm:
         findings.append(_turn_spans_on(model, "spans", "an image's tokens to see one another"))
     elif spans.has_spans(config) and not takes_images(model) and not prompt:

@@ -63,7 +63,7 @@ def attend(call: LatentCall, tile: ListTile | None = None) -> torch.Tensor:
     constants: Any = _constants(shape, tile, card.family)
     programs = rows * constants.head_tiles * constants.slices
     splits = min(
-        card.compute_units * tile.programs_per_unit // programs, most // tile.split_keys, max(_MERGES)
+        card.compute_units * tile.programs_per_unit // programs, most // tile.split_keys, tile.most_splits
     )
     splits = max(splits, 1)
     # In the output's dtype, which at most doubles its rounding error and halves the traffic.
@@ -92,6 +92,7 @@ def _compile_all(arguments: tuple, shape: ListShape, tiles: ListTiles, family: s
     programs += [
         merge_splits.warmup(*arguments[:3], 2, grid=(1,), **_merge_options(shape, most, family))
         for most in _MERGES
+        if most <= max(tile.most_splits for tile in tiles)
     ]
     for program in programs:
         program[1, 1, 1]  # launches nothing

@@ -14,6 +14,7 @@ class ListTile(NamedTuple):
     stages: int
     programs_per_unit: int = 1  # a list is split until there are this many programs for each compute unit
     split_keys: int = 64  # the fewest keys in a split
+    most_splits: int = 64  # one of `list_launch._MERGES`
     # Keys are the rows of each product. Hopper's fastest instructions need 64 rows, but only 8 columns.
     keys_lead: bool = False
     unchained: bool = False  # see `list_programs.attend_list`
@@ -45,7 +46,9 @@ INTEL = ListTile(16, 16, 2, 1, programs_per_unit=16, step_width=32, part_width=6
 
 
 def _hopper(heads: int, keys: int, warps: int, stages: int, **options: Any) -> ListTile:
-    return ListTile(heads, keys, warps, stages, part_width=128, steady=True)._replace(**options)
+    return ListTile(heads, keys, warps, stages, most_splits=256, part_width=128, steady=True)._replace(
+        **options
+    )
 
 
 # The fastest that `tools/tune_latent.py` found.

@@ -10,10 +10,12 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
+from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine.audit.coverage import INDEXER_POSITIONS, POSITIONS
 from vllm_attn_plugin.engine.audit.latent_audit import v4_layers
-from vllm_attn_plugin.engine.audit.outcomes import OTHER_CODE, refused
+from vllm_attn_plugin.engine.audit.outcomes import OTHER_CODE, mended, refused
 from vllm_attn_plugin.engine.audit.positions import comparison
+from vllm_attn_plugin.engine.audit.positions.mends import Mender
 from vllm_attn_plugin.engine.audit.positions.tables import Blocks
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.state import forecast_of
@@ -21,10 +23,13 @@ from vllm_attn_plugin.models.comparison import Mismatch
 from vllm_attn_plugin.models.positions.response import Response, sample_positions
 from vllm_attn_plugin.models.positions.rule import Layout, PositionRule
 
+_INDEXER = "indexer_rotation"
+
 
 class FusedRotations:
     def __init__(self, config: VllmConfig, model: Any, blocks: Blocks) -> None:
         self.blocks, self.fused = blocks, forecast_of(config).fused_latent
+        self.uses_transformers = config.model_config.using_transformers_backend()
         self.v4 = v4_layers(model)
         self.layers = config.compilation_config.static_forward_context | self.v4
 
@@ -33,35 +38,55 @@ class FusedRotations:
         if layer.spec.latent is None:
             return False
         forward = getattr(type(self.blocks.of(self.layers[name])), "forward", None)
-        return bool(self.fused) or forward is not MultiHeadLatentAttentionWrapper.forward
+        is_plain = self.uses_transformers or forward is MultiHeadLatentAttentionWrapper.forward
+        return bool(self.fused) or not is_plain
 
-    def audited(self, name: str, layer: BuiltLayer, length: int) -> BuiltLayer:
-        """`layer`, with what was found. No mend is tried: an operator may have copied its table already."""
-        if not (layer.reference and layer.spec.latent):
+    def audited(self, name: str, layer: BuiltLayer, mender: Mender) -> BuiltLayer:
+        """`layer`, with what was found."""
+        if not (layer.reference and (rule := layer.spec.latent)):
             return layer
-        fused = None if name in self.v4 else self.fused
         if self.is_fused(name, layer):
-            rule = layer.reference.positions
-            # Another class may scale queries out of sight.
-            unseen = rule is not None and rule.query_scaling is not None and not fused
-            rule = rule and replace(rule, query_scaling=None) if unseen else rule
-            found = self._mismatches(name, layer, rule, ["rotary_emb"], fused and fused.layout, length)
-            layer = _with(layer, found, rule, POSITIONS)
-            layer = replace(
-                layer,
-                positions=None if found is None else rule,
-                not_compared=(*layer.not_compared, *[comparison.QUERY_SCALING] * unseen),
-            )
-        assert layer.reference and layer.spec.latent
-        if layer.spec.latent.top_k and not layer.spec.latent.shares_list:
-            rule, names = layer.reference.indexer_positions, ["indexer_rope_emb", "indexer_rotary_emb"]
-            names = ["rotary_emb"] if fused else names
-            found = self._mismatches(name, layer, rule, names, fused and fused.indexer_layout, length)
-            renamed = found and [
-                Mismatch("indexer_rotation", f"an indexer with {each.asked}", each.built) for each in found
+            layer = self._own(name, layer, layer.reference.positions, mender.length)
+        return self._indexer(name, layer, mender) if rule.top_k and not rule.shares_list else layer
+
+    def _own(self, name: str, layer: BuiltLayer, rule: PositionRule | None, length: int) -> BuiltLayer:
+        """No mend is tried, since the operator may have copied its table already."""
+        fused = None if name in self.v4 else self.fused
+        if rule and rule.query_scaling and not fused:  # its class may scale queries out of sight
+            rule = replace(rule, query_scaling=None)
+            layer = replace(layer, not_compared=(*layer.not_compared, comparison.QUERY_SCALING))
+        found = self._mismatches(name, layer, rule, ["rotary_emb"], fused and fused.layout, length)
+        return _with(replace(layer, positions=None if found is None else rule), found, rule, POSITIONS)
+
+    def _indexer(self, name: str, layer: BuiltLayer, mender: Mender) -> BuiltLayer:
+        assert layer.reference
+        rule, fused = layer.reference.indexer_positions, None if name in self.v4 else self.fused
+        names = ["rotary_emb"] if fused else ["indexer_rope_emb", "indexer_rotary_emb"]
+
+        def measure() -> list[Mismatch] | None:
+            found = self._mismatches(name, layer, rule, names, fused and fused.indexer_layout, mender.length)
+            return found and [
+                Mismatch(_INDEXER, f"an indexer with {each.asked}", each.built) for each in found
             ]
-            layer = _with(layer, renamed, rule, INDEXER_POSITIONS)
-        return layer
+
+        owners = (self.layers[name], self.blocks.of(self.layers[name]))
+        owner = next((each for each in owners if getattr(each, "indexer_rope_emb", None)), None)
+        if (found := measure()) and rule and owner and not fused and not settings.skips(_INDEXER):
+            mender.rotate_indexer(owner, rule)
+            if measure() == []:
+                return replace(layer, findings=(*layer.findings, mended(_INDEXER, str(found[0]))))
+        return _with(layer, found, rule, INDEXER_POSITIONS)
+
+    def _uses_tables_as_given(self, name: str) -> bool:
+        """Whether the layer is in one of DeepSeek's blocks. Another class may reorder or rescale channels."""
+        layer = self.layers[name]
+        wrapper = self.blocks.of(layer)
+        classes = {
+            base.__name__
+            for each in (layer, wrapper and self.blocks.of(wrapper))
+            for base in type(each).__mro__
+        }
+        return name in self.v4 or bool(classes & {"DeepseekV2MLAAttention", "DeepseekV32Attention"})
 
     def _mismatches(
         self,
@@ -74,7 +99,8 @@ class FusedRotations:
     ) -> list[Mismatch] | None:
         """None if there is nothing to compare."""
         module = self.layers[name]
-        owners = (module, getattr(module, "impl", None), self.blocks.of(module))
+        wrapper = self.blocks.of(module)
+        owners = (module, getattr(module, "impl", None), wrapper, wrapper and self.blocks.of(wrapper))
         held = (getattr(owner, each, None) for owner in owners for each in names)
         rotary: Any = next((each for each in held if each is not None), None)
         table = getattr(rotary, "cos_sin_cache", None)
@@ -100,7 +126,9 @@ class FusedRotations:
             turned[:, channels] = values
         response = Response(positions, turned, turned, torch.finfo(table.dtype).eps)
         assert layer.reference
-        return list(comparison.mismatches(response, layer.spec, replace(layer.reference, positions=rule)))
+        found = list(comparison.mismatches(response, layer.spec, replace(layer.reference, positions=rule)))
+        is_doubtful = any(each.name == comparison.ROTATION for each in found)
+        return None if is_doubtful and not self._uses_tables_as_given(name) else found
 
 
 def _with(

@@ -47,12 +47,15 @@ class Mender:
                 self._rotaries[key] = self._rotary(*key)
             setattr(self.blocks.of(layer), name, self._rotaries[key])
 
-    def rotate_indexer(self, layer: Any, rule: PositionRule) -> None:
-        block: Any = self.blocks.of(layer)
-        if old := getattr(block, "indexer_rope_emb", None):
-            if (key := (old, rule, round(rule.magnitude**0.5, 6), False)) not in self._rotaries:
-                self._rotaries[key] = self._rotary(*key)
-            block.indexer_rope_emb = self._rotaries[key]
+    def rotate_indexer(self, owner: Any, rule: PositionRule) -> None:
+        """`owner` holds the indexer's rotary embedding."""
+        if (
+            key := (owner.indexer_rope_emb, rule, round(rule.magnitude**0.5, 6), False)
+        ) not in self._rotaries:
+            self._rotaries[key] = self._rotary(*key)
+        owner.indexer_rope_emb = self._rotaries[key]
+        if hasattr(owner, "_index_rope_interleave"):  # CUDA's class tells its kernels by this
+            owner._index_rope_interleave = rule.layout is Layout.PAIRS
 
     def add_steps(self, layer: Any, rule: PositionRule, rotates: bool, scales: bool) -> None:
         """Rotate or scale the layer's input, where its block does not."""

@@ -37,7 +37,8 @@ def audit_positions(config: VllmConfig, model: Any) -> list[Finding]:
     with set_current_vllm_config(config), set_default_torch_dtype(torch.float32):
         audit = _Audit(config, model)
         layers = state.layers | audit.audited_layers()
-        layers = {name: audit.fused.audited(name, layer, audit.length) for name, layer in layers.items()}
+        with audit.run.device:
+            layers = {name: audit.fused.audited(name, layer, audit.mender) for name, layer in layers.items()}
     added = (
         each
         for name, layer in layers.items()
@@ -63,6 +64,7 @@ class _Audit:
         }
         self.run = EngineRun(config, model, self.built)
         self.length = self.run.length
+        self.mender = Mender(config, model, self.blocks, self.length)
         self.rules = {
             name: layer.reference.positions
             for name, layer in self.built.items()
@@ -75,12 +77,11 @@ class _Audit:
     def audited_layers(self) -> dict[str, BuiltLayer]:
         """The text layers, with what was found of their positions. Refusals are among the findings."""
         before = after = self._mismatches()
-        mender = Mender(self.config, self.model, self.blocks, self.length)
         with self.run.device:
             # A block that never calls its rotary embedding shows only once that is right.
             for mend in (self._replace_rotaries, self._add_steps):
                 if wrong := {name: names for name, each in after.items() if (names := _not_skipped(each))}:
-                    mend(mender, wrong)
+                    mend(self.mender, wrong)
                     after = self._mismatches()
         return {
             name: replace(
@@ -178,8 +179,6 @@ class _Audit:
             mender.rotate(
                 self.run.layers[name], replace(layer.reference, positions=rule), not layer.spec.cached
             )
-            if layer.reference.indexer_positions:  # it has a table of the same making
-                mender.rotate_indexer(self.run.layers[name], layer.reference.indexer_positions)
 
     def _add_steps(self, mender: Mender, wrong: dict[str, set[str]]) -> None:
         for name in filter(self.responses.__contains__, wrong):

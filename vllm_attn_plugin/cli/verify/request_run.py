@@ -23,7 +23,7 @@ _TASKS = ("classify", "embed", "token_classify", "token_embed")
 
 
 @dataclass
-class Outcome:
+class Served:
     given: Input
     record: Record | None = None
     answer: Answer | None = None
@@ -38,7 +38,7 @@ class Outcome:
         return self.error is not None and not is_rejected
 
 
-class EngineRun:
+class RequestRun:
     """The engine core must be in this process."""
 
     def __init__(self, llm: Any, folder: Path) -> None:
@@ -51,7 +51,7 @@ class EngineRun:
         )
         self._folders: list[Path] = []
 
-    def outcomes(self, inputs: list[Input]) -> list[Outcome]:
+    def outcomes(self, inputs: list[Input]) -> list[Served]:
         """One for each input, up to the first that the engine fails on: it would never end another."""
         outcomes = []
         for given in inputs:
@@ -70,8 +70,8 @@ class EngineRun:
                     break
         return outcomes
 
-    def _recorded(self, given: Input) -> Outcome:
-        outcome, earlier = Outcome(given), self._folders[-1] if given.follows else None
+    def _recorded(self, given: Input) -> Served:
+        outcome, earlier = Served(given), self._folders[-1] if given.follows else None
         self._folders.append(folder := self.folder / str(len(self._folders)))
         folder.mkdir()
         try:
