@@ -8,6 +8,11 @@ import pytest
 import torch
 
 from tests.support.layers import common_metadata, keys, pristine, unpatch
+from vllm_attn_plugin.checks.latent_check import LatentCheck
+from vllm_attn_plugin.kernels.latent import in_torch
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed
+from vllm_attn_plugin.kernels.latent.formats import write_vectors
+from vllm_attn_plugin.visibility.latent import LatentRule
 
 WINDOW, BLOCK, IMAGE = 128, 32, (1900, 3947)
 SWA = "vllm.v1.attention.backends.mla.sparse_swa"
@@ -137,6 +142,28 @@ def test_without_the_patch_images_widen_the_window(kernels, faulty_engine, monke
     assert window_of(build(v41_config(), 4, 3948), 0) == keys(*IMAGE)
     unpatch(monkeypatch, type(v41_config()), "__init__")
     assert has_prefix(v41_config())
+
+
+def wrong_keys_of_row_1900():
+    """Attend over the lists of vLLM's own builder, and read out what the first row of an image saw."""
+    metadata, check = build(v41_config(), 5, 1905, (1900, 1904)), LatentCheck(LatentRule(), WINDOW, 0.05, 512)
+    row, cache = check.row(1900), torch.zeros(62, BLOCK, 512)
+    write_vectors(cache, BLOCK + torch.tensor(row.tokens), row.marks(512)[0])
+    source = Listed(cache, metadata.prefill_swa_indices[:1, 0], metadata.prefill_swa_lens[:1])
+    return check.wrong(
+        row, lambda query: in_torch.attend(LatentCall(query[None], (source,), 0.05, 512))[0], 2
+    )
+
+
+def test_by_the_keys_seen_the_rule_holds(kernels):
+    assert wrong_keys_of_row_1900() is None
+
+
+def test_by_the_keys_seen_stock_is_wrong(kernels, faulty_engine, monkeypatch):
+    unpatch(monkeypatch, import_module(SWA).DeepseekSparseSWAMetadataBuilder, "__init__")
+    assert wrong_keys_of_row_1900() == (
+        "row 1900 saw marked keys 1773..1904; the model asks for marked keys 1773..1900"
+    )
 
 
 def test_the_layer_leaves_no_room_for_an_image(faulty_engine):
