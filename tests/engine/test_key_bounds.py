@@ -69,9 +69,8 @@ def test_an_image_is_prefilled_beside_a_request_with_a_loose_bound(
     from tests.engine.test_images import error, prompt
 
     allow_float16(monkeypatch)
-    monkeypatch.setenv(
-        settings.SKIP_VARIABLE, "correction_probe"
-    )  # it would meet the loose bounds unprepared
+    # The probes run before the builders are told of speculation, and would rightly refuse the loose bounds.
+    monkeypatch.setenv(settings.SKIP_VARIABLE, "correction_probe,wrong_layer")
     model, tolerance = tiny_models.gemma3(tmp_path), TOLERANCE[dtype_for(engine_kernel)]
     pictured = prompt(f"{tiny_models.text(30)} <start_of_image> w4 w5", 1)
     with engine(tmp_path, engine_kernel, max_num_batched_tokens=32) as llm, fused(engine_kernel):

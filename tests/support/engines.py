@@ -36,12 +36,14 @@ def engine(model, kernel="torch", *, strict=True, **options):
         _collect_only_new_garbage(patch)
         # A process's first engine would configure logging again, and drop the handler of `caplog`.
         patch.setattr("vllm.logger.configure_logging", lambda _: None, raising=False)
-        llm = LLM(str(model), **(defaults | options))
         try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-            del llm
+            llm = LLM(str(model), **(defaults | options))
+            try:
+                yield llm
+            finally:
+                llm.llm_engine.engine_core.shutdown()
+                del llm
+        finally:  # an engine that is refused has already made its process groups
             cleanup_dist_env_and_memory()
             gc.collect()
 

@@ -1,6 +1,9 @@
 """Our kernel behind the signatures of vLLM's own, which run here under Triton's interpreter."""
 
 import inspect
+import json
+import subprocess
+import sys
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -97,3 +100,15 @@ def test_past_4_gib_ours_serves_though_it_is_slower_and_a_wrong_one_is_refused(c
     assert chosen(100, ours=1, theirs=9).kernel is None
     with pytest.raises(RuntimeError, match="Lower --kv-cache-memory-bytes"):
         chosen(58255, ours=1, theirs=9)
+
+
+def test_xpus_own_layers_and_builders_are_right_on_our_kernel(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "tests.support.xpu_latent_layers", tmp_path]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert found["v32"].pop("gap") < 0.05
+    assert found == {
+        "v32": {"kernels": ["triton"], "probed": ["passed"]},
+        "v4": {"kernels": ["triton"] * 3, "probed": ["passed"] * 3},
+    }

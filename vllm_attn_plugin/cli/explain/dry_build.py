@@ -37,6 +37,13 @@ class DryBuild:
     failure: str | None = None  # any other error, which may be this host's alone
 
 
+class _Unused:
+    """Stands for CUDA's events and streams. It is a class because vLLM names them in annotations."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+
 def dry_build(config: VllmConfig) -> DryBuild:
     """Build the layers on one rank and on our torch kernel. Neither changes a layer's rule."""
     with TemporaryDirectory() as folder:
@@ -80,7 +87,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
         remember_arguments(CustomOp)
         try:
             # Some constructors make CUDA's events and streams, whatever the platform.
-            streams = mock.patch.multiple(torch.cuda, Event=mock.Mock(), Stream=mock.Mock())
+            streams = mock.patch.multiple(torch.cuda, Event=_Unused, Stream=_Unused)
             with torch.device("meta"), ZerosForUnknowns(), streams:
                 if config.model_config.hf_config.model_type in _V4_TYPES:
                     lifecycle.build_model(config, partial(_v4_attention, config))
