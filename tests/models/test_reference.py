@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from vllm_attn_plugin.models import reader
+from vllm_attn_plugin.models import comparison, reader
 from vllm_attn_plugin.models.checkpoint import Checkpoint
 from vllm_attn_plugin.models.identity import Component, LayerId
 from vllm_attn_plugin.models.spec import Direction, MaskRule, ScoreOptions
@@ -182,3 +182,14 @@ def test_a_layout_that_only_the_engine_understands_gets_no_default_window():
     original = {"model_type": "mistral", "thinker_config": TWO_LAYERS | {"sliding_window": 9}}
     config = transformers.MistralConfig(**original["thinker_config"])
     assert read_config(original, engine_config=config).masks == [MaskRule(window=9)] * 2
+
+
+def test_spans_are_unknown_where_only_the_language_model_could_be_read(monkeypatch):
+    def fail(*args, **kwargs):
+        raise ImportError("its tower needs another package")
+
+    monkeypatch.setattr(transformers.PaliGemmaModel, "forward", fail)
+    layer = read("PaliGemmaForConditionalGeneration", hidden_size=1024).layers[0]
+    built = layer.with_mask(MaskRule(bidirectional_prompt=True)).spec
+    assert comparison.not_compared(built, layer) == ("spans", "bidirectional_prompt")
+    assert comparison.mismatches(built, layer, 512) == []

@@ -59,7 +59,8 @@ def mismatches(built: LayerSpec, reference: ReferenceLayer, max_length: int) -> 
 
 def not_compared(built: LayerSpec, reference: ReferenceLayer) -> tuple[str, ...]:
     """The names of the properties that could not be read from the reference."""
-    lost = () if reference.reach_is_known else ("window", "chunks")
+    lost: tuple[str, ...] = () if reference.reach_is_known else ("window", "chunks")
+    lost += () if reference.spans_are_known else ("spans", "bidirectional_prompt")
     # If both pass the same scale, an unknown earlier factor belongs to the projections, and does not matter.
     if reference.input_scale is None and not _same_scale(built.scores.scale, reference.spec.scores.scale):
         return (*lost, "scale")

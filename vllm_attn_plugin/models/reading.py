@@ -18,6 +18,7 @@ class ReferenceLayer:
     dispute: str | None = None  # a name in `DISPUTES`. If set, `spec` has the rule that we follow
     slopes: tuple[float, ...] = ()  # ALiBi's, one for each head
     reach_is_known: bool = True  # if not, `spec` says nothing of a window or chunks
+    spans_are_known: bool = True  # if not, `spec` says nothing of spans or a bidirectional prompt
     # Its mask is causal, but its module says otherwise, and flash attention believes the module.
     flagged_bidirectional: bool = False
     positions: PositionRule | None = None  # None where that could not be read

@@ -68,7 +68,11 @@ def _read_whole_or_text(reference: Reference, max_length: int) -> Reading:
         if text_config is reference.config or (text_class := _text_class(reference)) is None:
             raise
     # Some models cannot run without an image, or a package that only their towers need.
-    return _Reader(Reference(text_class, text_config), max_length).reading()
+    reading = _Reader(Reference(text_class, text_config), max_length).reading()
+    if not hasattr(reference.model_class, "create_masks_for_generate"):
+        return reading
+    # The whole model makes masks of its own, which its language model alone does not show.
+    return replace(reading, layers=tuple(replace(each, spans_are_known=False) for each in reading.layers))
 
 
 def _text_class(reference: Reference) -> Any:
@@ -110,6 +114,7 @@ class _Reader:
         arguments = [name for name in TYPE_ARGUMENTS if name in parameters]
         try:
             self.noted = self.runs.run({})
+            layers = self._text_layers(self.noted)
         except RuntimeError:
             if not arguments:
                 raise
@@ -117,7 +122,7 @@ class _Reader:
             # type 1.
             ones = torch.ones(1, TOKENS, dtype=torch.long)
             self.noted = self.runs.run(dict.fromkeys(arguments, ones))
-        layers = self._text_layers(self.noted)
+            layers = self._text_layers(self.noted)
         if self.runs.by_values:  # masks with values would be too large for a long prompt
             return layers
         if self.is_remote:

@@ -1,14 +1,11 @@
 """An override of the rotation reaches the language model however it is written, or is refused."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from tests.support import checkpoints
-from tests.support.engines import engine_config
 
 ROPE = {"rope_theta": 5e6, "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
 QWEN_VL = checkpoints.checkpoint(
@@ -17,9 +14,8 @@ QWEN_VL = checkpoints.checkpoint(
 YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
-def configured(folder, fields, overrides, **options):
-    (folder / "config.json").write_text(json.dumps(fields))
-    return engine_config(folder, hf_overrides=overrides, **{"max_model_len": None} | options)
+def configured(configure, fields, overrides):
+    return configure(fields, hf_overrides=overrides, max_model_len=None)
 
 
 @hypothesis_settings(max_examples=12)
@@ -30,7 +26,7 @@ def configured(folder, fields, overrides, **options):
     theta=st.sampled_from([None, "inside", "beside"]),
     states_length=st.booleans(),
 )
-def test_every_spelling_gives_one_rotation(tmp_path, nested, key, type_key, theta, states_length):
+def test_every_spelling_gives_one_rotation(configure, nested, key, type_key, theta, states_length):
     from vllm_attn_plugin.engine.state import forecast_of
 
     block = {type_key: "yarn", "factor": 4} | (
@@ -38,7 +34,7 @@ def test_every_spelling_gives_one_rotation(tmp_path, nested, key, type_key, thet
     )
     fields = {key: block}
     {"inside": block, "beside": fields, None: {}}[theta]["rope_theta"] = 1e4
-    config = configured(tmp_path, QWEN_VL, {"text_config": fields} if nested else fields)
+    config = configured(configure, QWEN_VL, {"text_config": fields} if nested else fields)
     rope, wanted = config.model_config.hf_text_config.rope_parameters, 1e4 if theta else 5e6
     assert (rope["rope_type"], rope["rope_theta"], rope["mrope_section"]) == ("yarn", wanted, [8, 12, 12])
     assert config.model_config.max_model_len == 2048
@@ -46,18 +42,18 @@ def test_every_spelling_gives_one_rotation(tmp_path, nested, key, type_key, thet
     assert read.frequencies[-1] == pytest.approx(wanted ** (-31 / 32) / 4, rel=1e-3)
 
 
-def test_null_turns_scaling_off_and_keeps_theta(tmp_path):
+def test_null_turns_scaling_off_and_keeps_theta(configure):
     fields = checkpoints.MISTRAL | {"rope_theta": 5e6, "rope_scaling": {"type": "linear", "factor": 2.0}}
-    model = configured(tmp_path, fields, {"rope_scaling": None}).model_config
+    model = configured(configure, fields, {"rope_scaling": None}).model_config
     assert (model.hf_text_config.rope_parameters, model.max_model_len) == (
         {"rope_type": "default", "rope_theta": 5e6},
         512,
     )
 
 
-def test_one_block_is_for_the_layers_that_see_everything(tmp_path):
+def test_one_block_is_for_the_layers_that_see_everything(configure):
     fields = checkpoints.checkpoint("Gemma3ForCausalLM", "gemma3_text", checkpoints.INTERLEAVED)
-    text = configured(tmp_path, fields, {"rope_scaling": YARN}).model_config.hf_text_config
+    text = configured(configure, fields, {"rope_scaling": YARN}).model_config.hf_text_config
     types = {kind: block["rope_type"] for kind, block in text.rope_parameters.items()}
     assert types == {"full_attention": "yarn", "sliding_attention": "default"}
 
@@ -76,7 +72,7 @@ USELESS = {
 
 
 @pytest.mark.parametrize(("fields", "overrides", "cure"), USELESS.values(), ids=USELESS)
-def test_one_that_would_do_nothing_is_refused_with_its_cure(tmp_path, fields, overrides, cure):
+def test_one_that_would_do_nothing_is_refused_with_its_cure(configure, fields, overrides, cure):
     with pytest.raises(ValueError, match="would do nothing") as raised:
-        configured(tmp_path, fields, overrides)
+        configured(configure, fields, overrides)
     assert cure in str(raised.value)
