@@ -17,10 +17,7 @@ from vllm_attn_plugin.kernels.latent.choice import best
 from vllm_attn_plugin.kernels.latent.formats import read_vectors, write_vectors
 from vllm_attn_plugin.platforms.cpu.patches import cpu_indexer
 
-STOCK = {
-    "XPU_MLA_SPARSE": "vllm.v1.attention.backends.mla.xpu_mla_sparse:XPUMLASparseBackend",
-    "TRITON_MLA": "vllm.v1.attention.backends.mla.triton_mla:TritonMLABackend",
-}
+XPU_BACKEND = "vllm.v1.attention.backends.mla.xpu_mla_sparse:XPUMLASparseBackend"
 
 
 def _step(operator):
@@ -72,7 +69,7 @@ def on_our_backend(patch):
     )
 
 
-def on_xpus_backend(patch, name="XPU_MLA_SPARSE"):
+def on_xpus_backend(patch):
     """The layers get the backend that they would have on an XPU."""
     from vllm import _custom_ops
     from vllm.model_executor.layers.attention import mla_attention
@@ -81,5 +78,5 @@ def on_xpus_backend(patch, name="XPU_MLA_SPARSE"):
         write_vectors(cache, slots, torch.cat([latents, rotated], 1))
 
     patch.setattr(type(host_policy()), "select_latent", lambda *arguments: Selection(None, "a test says so"))
-    patch.setattr(mla_attention, "get_attn_backend", lambda *arguments, **options: resolve_name(STOCK[name]))
+    patch.setattr(mla_attention, "get_attn_backend", lambda *arguments, **options: resolve_name(XPU_BACKEND))
     patch.setattr(_custom_ops, "concat_and_cache_mla", write)

@@ -63,8 +63,7 @@ def wrong_attention(case, dtype):
 
 
 def wrong_latent(case, dtype):
-    excess = case.error(latent_kernel("triton"), dtype, CPU)
-    return None if excess < 1 else f"its error is {excess:.3g} times what is allowed"
+    return case.fault(latent_kernel("triton"), dtype, CPU)
 
 
 def wrong_write(case, dtype):

@@ -31,10 +31,9 @@ FIELDS = {
     },
     "cosmos3_edge_text": _multi_axis_rope(4, 6, 6),
     "deepseek_v2": {"n_group": 1, "topk_group": 1},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     **{
         name: {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-        for name in ("deepseek_v32", "glm_moe_dsa")
+        for name in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
     },
     "dory": {"n_input_layers": 2, "n_recurrent_layers": 4, "n_output_layers": 2, "num_hidden_layers": 8},
     "embedding_gemma2_text": _GEMMA4,

@@ -1,7 +1,5 @@
 """Runs a reference block's indexer: with the engine's rounding, or for a sample of a long sequence's rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -63,12 +61,10 @@ class Indexing:
     def choosing_for(self, rows: torch.Tensor) -> Any:
         return self._replacing(partial(self._sampled, rows))
 
-    @contextmanager
-    def _replacing(self, forward: Any) -> Iterator[None]:
-        with replacing_forward(
+    def _replacing(self, forward: Any) -> Any:
+        return replacing_forward(
             {self.indexer: partial(forward, self.indexer.forward)} if self.indexer else {}
-        ):
-            yield
+        )
 
     def _whole(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         with _Product(self.indexer.head_dim, self.rounding, leaves=False):

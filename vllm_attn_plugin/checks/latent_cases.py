@@ -28,6 +28,10 @@ class LatentCase:
     gain: float = 2.0  # the standard deviation of scores
     first_byte: int = 0  # the pages begin beyond this offset in their cache
 
+    def fault(self, attend: LatentKernel, dtype: torch.dtype, device: torch.device) -> str | None:
+        excess = self.error(attend, dtype, device)
+        return None if excess < 1 else f"its error is {excess:.3g} times what is allowed"
+
     def error(self, attend: LatentKernel, dtype: torch.dtype, device: torch.device) -> float:
         """The largest distance from the reference, as a multiple of what `dtype` allows."""
         random, last = torch.Generator().manual_seed(0), max(self.positions)

@@ -10,10 +10,10 @@ import torch
 from vllm_attn_plugin.models.identity import layer_index
 from vllm_attn_plugin.models.isolation import IsolatedError
 from vllm_attn_plugin.models.mask_reading import Predicate, text_rule
-from vllm_attn_plugin.models.noted_run import Noted, NotedRuns
+from vllm_attn_plugin.models.noted_run import Noted, NotedRuns, spec_of_call
 from vllm_attn_plugin.models.positions.response import replacing_forward
 from vllm_attn_plugin.models.reading import ReferenceLayer
-from vllm_attn_plugin.models.spec import LayerSpec, MaskRule, ScoreOptions
+from vllm_attn_plugin.models.spec import MaskRule, ScoreOptions
 from vllm_attn_plugin.models.weightless import META, Weightless, aten
 from vllm_attn_plugin.visibility.latent import LatentRule
 
@@ -79,15 +79,9 @@ class _Run(Weightless):
         is_plain = len(masks) == 1 and len(counts) <= 1 and (not groups or _TOKENS % groups == 0)
         if not is_plain or (counts and not groups and counts != [listed]):
             raise IsolatedError("it chooses its keys in a way that cannot be followed")
-        spec = LayerSpec(
-            mask=masks.pop(),
+        spec = replace(
+            spec_of_call(query, key, value, masks.pop()),
             scores=ScoreOptions(float(options["scaling"]), sinks=options.get("s_aux") is not None),
-            num_heads=query.shape[1],
-            num_kv_heads=key.shape[1],
-            head_size=query.shape[-1],
-            value_size=value.shape[-1],
-            dtype=query.dtype,
-            kv_dtype=query.dtype,
             latent=LatentRule(counts[0] if counts else listed, groups and _TOKENS // groups),
         )
         if listed and not counts:

@@ -38,6 +38,19 @@ class Noted(NamedTuple):
     flash_window: int | None = None  # the window that flash attention would apply in place of the mask
 
 
+def spec_of_call(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: MaskRule) -> LayerSpec:
+    """The spec of a layer, by the operands that it gives transformers' attention function."""
+    return LayerSpec(
+        mask=mask,
+        num_heads=query.shape[1],
+        num_kv_heads=key.shape[1],
+        head_size=query.shape[-1],
+        value_size=value.shape[-1],
+        dtype=query.dtype,
+        kv_dtype=query.dtype,
+    )
+
+
 class _ByHandError(IsolatedError):
     """The model makes masks or scores itself, and not through transformers' interfaces."""
 
@@ -92,14 +105,8 @@ class _Trace:
             terms = self._terms_in(partial(eager, module, query, key, value, attention_mask, **options))
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
-        spec = LayerSpec(
-            mask=MaskRule(Direction.CAUSAL if causal else Direction.BIDIRECTIONAL),
-            num_heads=query.shape[1],
-            num_kv_heads=key.shape[1],
-            head_size=query.shape[-1],
-            value_size=value.shape[-1],
-            dtype=query.dtype,
-            kv_dtype=query.dtype,
+        spec = spec_of_call(
+            query, key, value, MaskRule(Direction.CAUSAL if causal else Direction.BIDIRECTIONAL)
         )
         layer = self._layer(module, spec, terms, cross=key.shape[2] != self.tokens)
         self.layers.append(Noted(layer, module, terms.predicate, options.get("sliding_window")))

@@ -113,9 +113,10 @@ def _server(config: Any, spec: LayerSpec) -> dict[str, Any]:
     from vllm_attn_plugin.engine.selection.selector import select
     from vllm_attn_plugin.engine.state import forecast_of, state_of
 
-    selection = forecast_of(config).selections.get(spec) or select(config, spec)
     if spec.latent:
         selection = state_of(config).policy.select_latent(config, spec)
+    else:
+        selection = forecast_of(config).selections.get(spec) or select(config, spec)
     if settings.backend() == settings.OFF:
         selection = Selection(None, f"{settings.BACKEND_VARIABLE}=off", selection.stock_faults)
     elif selection.kernel and not spec.latent:

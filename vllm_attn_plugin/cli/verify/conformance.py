@@ -72,13 +72,12 @@ def sweep(
 
 def _latent_fault(case: LatentCase, kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str | None:
     try:
-        excess = case.error(latent_kernel(kernel.name), dtype, device)
+        return case.fault(latent_kernel(kernel.name), dtype, device)
     except Exception as error:  # a compiler may raise anything
         require_live(device, error)
         if isinstance(error, torch.OutOfMemoryError):
             raise
         return f"it raised {one_line(error)}"
-    return None if excess < 1 else f"its error is {excess:.3g} times what is allowed"
 
 
 def outcomes(

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
 
 from vllm_attn_plugin.checks.latent_check import AHEAD, LatentCheck, MarkedRow
@@ -40,12 +39,11 @@ class LatentProbe:
     def __init__(self, steps: ProbeSteps, name: str, spec: LayerSpec) -> None:
         self.steps, self.name, self.spec, self.config = steps, name, spec, steps.config
         self.layers = self.config.compilation_config.static_forward_context
-        self.layer, parallel = self.layers.get(name), self.config.parallel_config
+        self.layer = self.layers.get(name)
         self.is_v4 = hasattr(self.layer, "swa_cache_layer") and hasattr(self.layer, "forward_mqa")
         if forecast_of(self.config).fused_latent or not (self.is_v4 or isinstance(self.layer, MLAAttention)):
             raise NotProbedError("its operator takes hidden states, so only its block can be compared")
-        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-            raise NotProbedError("context parallelism spreads its keys over ranks")
+        steps.check_reachable()
         if "fp4" in self.layer.kv_cache_dtype:
             raise NotProbedError(f"its {self.layer.kv_cache_dtype} cache does not keep values exactly")
 
@@ -117,10 +115,7 @@ class LatentProbe:
         if self.spec.latent and self.spec.latent.top_k:
             lists = holder.topk_indices_buffer[:rows].fill_(-1)
             lists[0, : len(row.chosen)] = torch.tensor(row.chosen, dtype=lists.dtype)
-        ranks = torch.full((self.config.parallel_config.data_parallel_size,), rows, dtype=torch.int32)
-        undo.enter_context(
-            set_forward_context(metadata, self.config, num_tokens=rows, num_tokens_across_dp=ranks)
-        )
+        undo.enter_context(self.steps.context(metadata, rows))
 
     def _attend(self, row: MarkedRow, query: torch.Tensor) -> torch.Tensor:
         layer, like = self.layer, {"device": self.steps.device, "dtype": self.spec.dtype}

@@ -1,10 +1,12 @@
 """The metadata of a probe's step, as the platform's runner would hand it to a layer's own builder."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_attn_plugin.engine.state import state_of
@@ -23,6 +25,19 @@ class ProbeSteps:
     def __init__(self, runner: Any, config: VllmConfig) -> None:
         self.runner, self.config, self.device = runner, config, runner.device
         self.policy = state_of(config).policy
+
+    def check_reachable(self) -> None:
+        parallel = self.config.parallel_config
+        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
+            raise NotProbedError("context parallelism spreads its keys over ranks")
+
+    def context(self, metadata: dict[str, Any], rows: int, **options: Any) -> AbstractContextManager:
+        """vLLM's forward context for a step, given each layer's metadata."""
+        # Pass the other data-parallel ranks' sizes, so that the context does not wait for those ranks.
+        sizes = torch.full((self.config.parallel_config.data_parallel_size,), rows, dtype=torch.int32)
+        return set_forward_context(
+            metadata, self.config, num_tokens=rows, num_tokens_across_dp=sizes, **options
+        )
 
     def metadata(
         self,

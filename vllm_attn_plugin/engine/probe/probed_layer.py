@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 
@@ -29,11 +28,9 @@ class ProbedLayer:
     spec: LayerSpec  # as it was built
 
     def check_reachable(self) -> None:
-        layer, parallel = self._layer, self.steps.config.parallel_config
-        stored = self.builder.kv_cache_spec.dtype
+        layer, stored = self._layer, self.builder.kv_cache_spec.dtype
         is_fp8 = self.spec.kv_dtype in FP8_DTYPES and stored in (torch.uint8, *FP8_DTYPES)
-        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-            raise NotProbedError("context parallelism spreads its keys over ranks")
+        self.steps.check_reachable()
         if type(layer).forward is not Attention.forward or getattr(layer, "use_alibi_sqrt", False):
             raise NotProbedError(f"this {type(layer).__name__} has a rule of its own")
         if (
@@ -109,15 +106,8 @@ class ProbedLayer:
         metadata = steps.metadata(
             self.builder, self._layer, self.spec, rules, pages.table.to(steps.device), slots[new]
         )
-        # Pass the other data-parallel ranks' sizes, so that the context does not wait for those ranks.
-        rows, ranks = sum(rule.query_len for rule in rules), steps.config.parallel_config.data_parallel_size
-        with set_forward_context(
-            {self.name: metadata},
-            steps.config,
-            num_tokens=rows,
-            num_tokens_across_dp=torch.full((ranks,), rows, dtype=torch.int32),
-            slot_mapping={self.name: slots[new]},
-        ):
+        rows = sum(rule.query_len for rule in rules)
+        with steps.context({self.name: metadata}, rows, slot_mapping={self.name: slots[new]}):
             try:
                 yield partial(self._attend, slots, new, (~is_new).nonzero().flatten().to(steps.device))
             finally:

@@ -4,6 +4,8 @@ from enum import Enum
 
 import torch
 
+from vllm_attn_plugin.kernels.latent.call import slots_of
+
 _FP8, _FP8_LIMIT = torch.float8_e4m3fn, 448.0
 
 
@@ -33,6 +35,12 @@ def read_vectors(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     scales = scales.view(torch.float32) if form is CacheFormat.PACKED else (scales.float() - 127).exp2()
     scaled = values.view(_FP8).float().unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]
     return torch.cat([scaled.flatten(-2), rotated.view(torch.bfloat16).float()], -1)
+
+
+def read_sequence(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
+    """The first `length` vectors of the sequence whose row of a block table is `blocks`."""
+    positions = torch.arange(length, device=cache.device)
+    return read_vectors(cache, slots_of(positions[None], blocks[None], cache.shape[1])[0])
 
 
 def write_vectors(cache: torch.Tensor, slots: torch.Tensor, vectors: torch.Tensor) -> None:

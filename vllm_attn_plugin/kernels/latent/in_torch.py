@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged, slots_of
-from vllm_attn_plugin.kernels.latent.formats import read_vectors
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged
+from vllm_attn_plugin.kernels.latent.formats import read_sequence, read_vectors
 
 MOST_VALUES = 2**24  # in one tensor of scores or gathered vectors
 # Some rows, their vectors (`[keys, width]` for all, or `[rows, keys, width]`), and which of those each sees.
@@ -38,8 +38,8 @@ def _ranges(source: Paged, heads: int) -> Iterator[Piece]:
         if (longest := int(source.lengths[start:end].max())) <= 0:
             continue
         positions = torch.arange(longest, device=source.cache.device)
-        slots = slots_of(positions[None], source.block_table[sequence, None], source.cache.shape[1])
-        vectors, step = read_vectors(source.cache, slots[0]), max(MOST_VALUES // (heads * longest), 1)
+        vectors = read_sequence(source.cache, source.block_table[sequence], longest)
+        step = max(MOST_VALUES // (heads * longest), 1)
         for first in range(start, end, step):
             lengths = source.lengths[rows := slice(first, min(first + step, end))]
             most = max(int(lengths.max()), 1)

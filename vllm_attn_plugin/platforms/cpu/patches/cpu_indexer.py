@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from vllm.forward_context import get_forward_context
 
-from vllm_attn_plugin.kernels.latent.call import slots_of
 from vllm_attn_plugin.kernels.latent.choice import choose
-from vllm_attn_plugin.kernels.latent.formats import read_vectors, write_vectors
+from vllm_attn_plugin.kernels.latent.formats import read_sequence, write_vectors
 from vllm_attn_plugin.patching.patch import Patch
 from vllm_attn_plugin.patching.wrapping import member, wrap
 
@@ -24,10 +23,7 @@ def _choose(
     write_vectors(cache, step.slot_mapping, keys)
     for sequence in step.sequences.unique().tolist():
         rows = (step.sequences == sequence).nonzero()[:, 0]
-        positions = torch.arange(max(int(step.lengths[rows].max()), 1), device=cache.device)
-        cached = read_vectors(
-            cache, slots_of(positions[None], step.block_table[sequence, None], cache.shape[1])[0]
-        )
+        cached = read_sequence(cache, step.block_table[sequence], max(int(step.lengths[rows].max()), 1))
         best = choose(query[rows], weights[rows], cached, step.lengths[rows], operator.topk_tokens)
         chosen[rows, : operator.topk_tokens] = best
     return chosen
