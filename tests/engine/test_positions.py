@@ -22,6 +22,8 @@ DYNAMIC = {
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
 MINISTRAL = tiny("Ministral3ForCausalLM", rope_parameters=YARN | {"llama_4_scaling_beta": 0.5})
 LLAMA4 = partial(tiny, "Llama4ForCausalLM", num_local_experts=2, no_rope_layers=[1, 0], pad_token_id=0)
+# The Transformers backend cannot load its experts.
+DENSE_LLAMA4 = partial(LLAMA4, attn_scale=0.5, moe_layers=[], intermediate_size_mlp=128)
 LATENT = {
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
@@ -37,6 +39,11 @@ NOMIC |= {"n_inner": 128, "n_embd": 128, "n_layer": 2}
 MENDED = {
     "Ministral 3's far queries": (MINISTRAL, {}, "query_scaling"),
     "Llama 4's far queries": (LLAMA4(floor_scale=32, attn_scale=0.5), {}, "query_scaling"),
+    "Llama 4's far queries, beyond any step's rows, on transformers' code": (
+        DENSE_LLAMA4(floor_scale=128),
+        {"model_impl": "transformers"},
+        "query_scaling",
+    ),
     "EXAONE 4 without its window": (EXAONE, {"disable_sliding_window": True}, "rotation"),
     "DeepSeek V3 in halves": (
         tiny("DeepseekV3ForCausalLM", SHAPE | LATENT, num_key_value_heads=2, rope_interleave=False),
@@ -86,6 +93,34 @@ def test_llama_4_scales_no_query_if_the_user_says_so(tmp_path):
     LLAMA4(floor_scale=32)(tmp_path)
     with engine(tmp_path, override_generation_config={"attn_temperature_tuning": False}) as llm:
         assert not findings(llm)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(127, set()), (512, {("query_scaling", "mended")})])
+def test_a_token_is_not_scaled_by_its_row_in_the_step(tmp_path, rows, expected):
+    """No position here is far enough to be scaled, but a long step's last rows are."""
+    reference = DENSE_LLAMA4(floor_scale=128)(tmp_path)
+    with engine(tmp_path, model_impl="transformers", max_model_len=100, max_num_batched_tokens=rows) as llm:
+        outputs = generate(llm, token_prompts(60, 70, 80, 50))
+        assert max(generation_error(output, reference) for output in outputs) < TOLERANCE["float32"]
+        assert findings(llm) == expected
+
+
+def test_a_block_that_is_given_its_positions_compiles_as_one_graph(tmp_path):
+    from vllm_attn_plugin.engine.audit.positions.modules import number_by_position
+
+    model = DENSE_LLAMA4(floor_scale=4)(tmp_path).model
+    states, positions, layer = torch.randn(1, 6, 128), torch.arange(20, 26)[None], model.layers[1]
+    cache = transformers.DynamicCache()
+    cache.get_seq_length = lambda index: 20
+    expected = layer(states, cache=cache)
+    assert not torch.allclose(layer(states), expected, atol=1e-3)
+    layer.register_forward_pre_hook(number_by_position, with_kwargs=True)
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="eager")
+    def step(states, positions):
+        return layer(states, position_ids=positions, cache=None)
+
+    torch.testing.assert_close(step(states, positions), expected)
 
 
 @pytest.mark.parametrize("impl", ["vllm", "transformers"])

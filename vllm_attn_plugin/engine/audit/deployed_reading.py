@@ -81,9 +81,14 @@ def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
         layer = replace(layer, flagged_bidirectional=False)
     scales_queries = layer.positions is not None and layer.positions.query_scaling is not None
-    if scales_queries and not stated_generation_options(model).get("attn_temperature_tuning", True):
+    is_own_code = not model.using_transformers_backend()
+    if (
+        scales_queries
+        and is_own_code
+        and not stated_generation_options(model).get("attn_temperature_tuning", True)
+    ):
         layer = replace(layer, positions=layer.positions and replace(layer.positions, query_scaling=None))
-    return as_we_follow(model.hf_text_config, layer.with_mask(mask), not model.using_transformers_backend())
+    return as_we_follow(model.hf_text_config, layer.with_mask(mask), is_own_code)
 
 
 def stated_generation_options(model: ModelConfig) -> dict[str, Any]:

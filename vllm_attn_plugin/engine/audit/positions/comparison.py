@@ -33,6 +33,17 @@ def mismatches(response: Response, built: LayerSpec, reference: ReferenceLayer) 
         yield Mismatch(QUERY_SCALING, *words)
 
 
+def by_row(first: Response, last: Response) -> Mismatch | None:
+    """Compare the responses to the same tokens, as a step's first rows and as its last."""
+    same_keys = torch.equal(first.keys, last.keys)
+    if same_keys and torch.equal(first.queries, last.queries):
+        return None
+    name, what = (QUERY_SCALING, "queries scaled") if same_keys else (ROTATION, "keys turned")
+    return Mismatch(
+        name, f"{what} by position", f"{what} by their row in the step, which other requests move"
+    )
+
+
 def has_other_layout(response: Response, rule: PositionRule) -> bool:
     found = fit_rotation(response)
     both_rotate = bool(found.frequencies and rule.frequencies)

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_attn_plugin.engine.audit.positions.modules import CacheLength
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.log import logger
 from vllm_attn_plugin.kernels.liveness import require_live
@@ -54,16 +55,18 @@ class EngineRun:
             self.length = min(self.length, MOST_WEIGHTLESS_POSITIONS)
             fill_tables(model, MOST_WEIGHTLESS_POSITIONS)
         self.uses_transformers = config.model_config.using_transformers_backend()
-        self.stacks = _stacks(model, set(self.layers.values()))
+        self.decoder_layers = dict(self._decoder_layers())  # with the names of their attention layers
         self.embedding_rows: int | None = None  # of a table of position embeddings that proved too short
-        self._head_size = 1
+        self._head_size, self._first_row = 1, 0
         self._attended: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def responses(self, positions: torch.Tensor) -> dict[str, Response]:
+    def responses(self, positions: torch.Tensor, first_row: int = 0) -> dict[str, Response]:
         """By layer, the responses that could be measured.
 
-        Each of `positions` must be in the model's tables.
+        Each of `positions` must be in the model's tables. With `first_row`, transformers' blocks are told
+        that so many tokens come before these, as if they lay that far into a step.
         """
+        self._first_row = first_row
         ranks, self._attended = self.config.parallel_config.data_parallel_size, {}
         # With the other data-parallel ranks' sizes, the context does not wait for those ranks.
         sizes = torch.full((ranks,), TOKENS, dtype=torch.int32, device=CPU)
@@ -111,17 +114,21 @@ class EngineRun:
                 yield module, _unnormalised
             elif type(module).__name__.endswith("Indexer") and hasattr(module, "indexer_op"):
                 yield module, lambda *args, **kwargs: None
-        names = {layer: name for name, layer in self.layers.items()}
-        for layer, name in names.items():
+        for name, layer in self.layers.items():
             yield layer, partial(self._attend, name)
-        for stack in self.stacks:
+        for decoder_layer, own in self.decoder_layers.items():
+            yield decoder_layer, partial(self._run_layer, decoder_layer.forward, own)
+            for child in filter(_is_other_mixer, decoder_layer.children()):
+                yield child, _first_states
+
+    def _decoder_layers(self) -> Iterator[tuple[torch.nn.Module, list[str]]]:
+        names = {layer: name for name, layer in self.layers.items()}
+        for stack in _stacks(self.model, set(names)):
             for index, decoder_layer in enumerate(stack):
                 own = [names[each] for each in decoder_layer.modules() if each in names]
                 # Before vLLM 0.30, the Transformers backend keeps attention layers outside of the model.
                 own = own or [name for name, built in self.built.items() if built.id.index == index]
-                yield decoder_layer, partial(self._run_layer, decoder_layer.forward, own)
-                for child in filter(_is_other_mixer, decoder_layer.children()):
-                    yield child, _first_states
+                yield decoder_layer, own
 
     def _project(self, linear: Any, states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(linear, LinearBase):
@@ -143,6 +150,7 @@ class EngineRun:
     def _run_layer(self, forward: Any, own: list[str], *args: Any, **kwargs: Any) -> Any:
         if waiting := [name for name in own if name not in self._attended]:
             self._head_size = self.built[waiting[0]].spec.head_size
+            kwargs = CacheLength(self._first_row).given_in(kwargs) if self._first_row else kwargs
             with suppress(_AttendedError):
                 return forward(*args, **kwargs)
         states = _first_states(*args, **kwargs)

@@ -71,6 +71,10 @@ class Mender:
         block.register_forward_pre_hook(steps.on_block, with_kwargs=True)
         layer.register_forward_pre_hook(steps.on_layer)
 
+    def number_by_position(self, decoder_layer: torch.nn.Module) -> None:
+        """On the Transformers backend, give positions to a block that numbers its tokens itself."""
+        decoder_layer.register_forward_pre_hook(modules.number_by_position, with_kwargs=True)
+
     def fix_dynamic_scaling(self, rule: PositionRule, whole_sequences: bool) -> None:
         """On the Transformers backend, replace each rotary embedding that rescales itself as it runs."""
         assert rule.dynamic

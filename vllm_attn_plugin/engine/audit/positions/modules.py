@@ -85,3 +85,31 @@ class MissingSteps:
             scales = self.scaling.at(positions if positions.dim() == 1 else positions[0])
             query = (query * scales.view(-1, *[1] * (query.dim() - 1))).to(query.dtype)
         return query, key, *others
+
+
+class CacheLength:
+    """Stands for transformers' cache, in a block that numbers its tokens on from that cache's length.
+
+    The Transformers backend passes no cache, so such a block takes a token's row in the step for a position.
+    """
+
+    def __init__(self, length: int | torch.Tensor) -> None:
+        self.length = length
+
+    def get_seq_length(self, layer_idx: int = 0) -> int | torch.Tensor:
+        return self.length
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple:
+        return keys, values
+
+    def given_in(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A decoder layer's arguments, with this in place of a cache that is None."""
+        names = [name for name in ("cache", "past_key_values") if name in kwargs and kwargs[name] is None]
+        return kwargs | dict.fromkeys(names, self)
+
+
+def number_by_position(decoder_layer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """A hook that gives each row the cache length that, added to the row's number, makes its position."""
+    positions = kwargs["position_ids"].flatten(0, -2)[0]
+    rows = torch.arange(len(positions), device=positions.device)
+    return args, CacheLength(positions - rows).given_in(kwargs)

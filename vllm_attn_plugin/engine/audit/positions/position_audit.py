@@ -25,7 +25,7 @@ from vllm_attn_plugin.models.disputes import dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.identity import Component
 from vllm_attn_plugin.models.positions.fitting import fit_rotation
-from vllm_attn_plugin.models.positions.response import Response, sample_positions
+from vllm_attn_plugin.models.positions.response import TOKENS, Response, sample_positions
 from vllm_attn_plugin.models.positions.rule import PositionRule
 from vllm_attn_plugin.models.spec import Direction
 
@@ -73,13 +73,14 @@ class _Audit:
         self.orders: dict[str, torch.Tensor | None] = {}  # where vLLM's layout is not the reference's
         self._orders_by_kind: dict[tuple, torch.Tensor | None] = {}
         self.responses: dict[str, Response] = {}
+        self.by_row: dict[str, Mismatch | None] = {}  # only on the Transformers backend
 
     def audited_layers(self) -> dict[str, BuiltLayer]:
         """The text layers, with what was found of their positions. Refusals are among the findings."""
         before = after = self._mismatches()
         with self.run.device:
             # A block that never calls its rotary embedding shows only once that is right.
-            for mend in (self._replace_rotaries, self._add_steps):
+            for mend in (self._replace_rotaries, self._add_steps, self._number_by_position):
                 if wrong := {name: names for name, each in after.items() if (names := _not_skipped(each))}:
                     mend(self.mender, wrong)
                     after = self._mismatches()
@@ -122,6 +123,12 @@ class _Audit:
         # A position beyond a table would take the device down.
         positions = sample_positions(self._reach(self.run.layers.values()), edges, axes)
         self.responses = self.run.responses(positions)
+        if self.run.uses_transformers:
+            rows = max(self.config.scheduler_config.max_num_batched_tokens, self.length)
+            self.by_row = {
+                name: comparison.by_row(self.responses.get(name, last), last)
+                for name, last in self.run.responses(positions, max(rows - TOKENS, 1)).items()
+            }
         found = {name: self._compare(name) if name in self.responses else None for name in self.rules}
         for name in self.rules:
             if all(each.name != ROTATION for each in found[name] or ()) and (lack := self._lack(name)):
@@ -136,7 +143,7 @@ class _Audit:
             if (order := self._order(name)) is None:
                 return None
             found = list(comparison.mismatches(response.reordered(order), layer.spec, layer.reference))
-        return found
+        return found or list(filter(None, [self.by_row.get(name)]))
 
     def _lack(self, name: str) -> Mismatch | None:
         """A mismatch that cannot be measured, because the rotary embedding would raise."""
@@ -187,6 +194,11 @@ class _Audit:
             scales = QUERY_SCALING in names and not len(response.misscaled(PositionRule(rule.head_size)))
             if rotates or scales:
                 mender.add_steps(self.run.layers[name], rule, rotates, scales)
+
+    def _number_by_position(self, mender: Mender, wrong: dict[str, set[str]]) -> None:
+        for decoder_layer, names in self.run.decoder_layers.items():
+            if any(name in wrong and self.by_row.get(name) for name in names):
+                mender.number_by_position(decoder_layer)
 
     def _findings(self, name: str, before: list[Mismatch], after: list[Mismatch] | None) -> Iterator[Finding]:
         # A mend counts only if the layer was measured again, and found right.
