@@ -35,10 +35,14 @@ def test_v4_is_checked_probed_and_right(tmp_path, monkeypatch):
         "max_num_batched_tokens": 48,
         "max_num_seqs": 4,
         "skip_tokenizer_init": True,
+        "prefix_cache_retention_interval": 256,
     }
     with engine(tmp_path, **options) as llm:
-        outputs, (report,) = generate(llm, token_prompts(5, 126, 300), 6), llm.collective_rpc(worker_report)
-        blocks = model_check.compare(llm, (), []).blocks
+        short, middle, long = token_prompts(5, 126, 300)
+        hit = {"prompt_token_ids": long["prompt_token_ids"][:259] + middle["prompt_token_ids"]}
+        outputs = generate(llm, [short, middle, long], 6) + generate(llm, [hit, short], 6)
+        (report,), blocks = llm.collective_rpc(worker_report), model_check.compare(llm, (), []).blocks
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 256, 0]
     assert (report.unchecked_reason, report.coverage.unread) == (None, ())
     assert [route.verdict for route in report.routes] == [Verdict.PASSED] * 4
     assert [block.ok for block in blocks] == [True] * 4, blocks
@@ -53,8 +57,8 @@ def test_v4_is_checked_probed_and_right(tmp_path, monkeypatch):
 def v41(tmp_path_factory):
     reference = V41Reference(*checkpoints.v41(folder := tmp_path_factory.mktemp("v41")))
     options = {"block_size": 128, "max_model_len": 2048, "kv_cache_memory_bytes": 2**28, "max_num_seqs": 4}
-    # By default, later layers run on a prompt's last 128 tokens alone. float32 makes a block 1,024 tokens.
-    options |= {"swa_bounded_replay": False, "prefix_cache_retention_interval": 1024}
+    # By default, later layers run on a prompt's last 128 tokens alone.
+    options |= {"swa_bounded_replay": False, "prefix_cache_retention_interval": 256}
     with pytest.MonkeyPatch.context() as patch:
         surroundings.for_v41(patch)
         with engine(folder, max_num_batched_tokens=47, limit_mm_per_prompt={"image": 1}, **options) as llm:
@@ -90,10 +94,10 @@ class TestV41:
 
     def test_text_with_a_prefix_hit(self, v41):
         llm, reference = v41
-        short, long = token_prompts(6, 1040)
-        hit = {"prompt_token_ids": long["prompt_token_ids"][:1031] + short["prompt_token_ids"]}
+        short, long = token_prompts(6, 400)
+        hit = {"prompt_token_ids": long["prompt_token_ids"][:263] + short["prompt_token_ids"]}
         outputs = generate(llm, [short, long], 4) + generate(llm, [hit], 4)
-        assert outputs[-1].num_cached_tokens == 1024
+        assert outputs[-1].num_cached_tokens == 256
         assert max(largest_gap(output, reference) for output in outputs) < 1e-3
 
     def test_an_image_that_is_longer_than_the_window(self, v41, monkeypatch):

@@ -3,12 +3,24 @@
 import torch
 from torch.nn.functional import linear, pad, rms_norm
 from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import MultipleOf
+from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
 
 from vllm_attn_plugin.engine.backend.latent import TorchLatentBackend
 from vllm_attn_plugin.kernels.latent.call import LatentCall, listed, slots_of
 from vllm_attn_plugin.kernels.latent.choice import best, index_scores
 from vllm_attn_plugin.kernels.latent.formats import read_vectors, write_vectors
 from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
+
+
+class PackedBackend(TorchLatentBackend):
+    """With V4's own layout, in which a block holds pages of any size. Others grow a block to 8,192 tokens."""
+
+    supported_kv_cache_layouts = DeepseekV4IndexerBackend.supported_kv_cache_layouts
+
+    @classmethod
+    def get_supported_kernel_block_sizes(cls, kv_cache_spec=None):
+        return [MultipleOf(1)]
 
 
 class Pages:
@@ -60,7 +72,7 @@ def pooled(compressor, sequence, states, positions):
 class InTorch:
     """Mixed into vLLM's `DeepseekV4Attention`, of either version."""
 
-    backend_cls = swa_backend_cls = TorchLatentBackend
+    backend_cls = swa_backend_cls = PackedBackend
     use_fp8_ds_mla_layout = False
     kernel = "torch"
 
@@ -73,7 +85,7 @@ class InTorch:
             self.indexer.k_cache.dtype, self.indexer.k_cache.head_dim = torch.float32, self.indexer.head_dim
         for module in self.modules():
             if hasattr(module, "get_attn_backend"):
-                module.get_attn_backend = lambda: TorchLatentBackend
+                module.get_attn_backend = lambda: PackedBackend
 
     @classmethod
     def get_padded_num_q_heads(cls, heads):
