@@ -2,12 +2,15 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from vllm_attn_plugin import Visibility
 from vllm_attn_plugin.checks.case import Case, Inputs
+from vllm_attn_plugin.checks.latent_shape import LatentShape
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.visibility.batch import HostBatch
@@ -21,7 +24,8 @@ CARDS = [
 ]
 
 
-def shared_memory_of_programs(target, family, options):
+def pretend_card(target, family):
+    """Returns two lists, which gain each loaded program's shared memory, and each launch's grid."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -39,6 +43,11 @@ def shared_memory_of_programs(target, family, options):
     triton.compiler.CompiledKernel.__getitem__ = lambda program, grid: (
         sizes.append(program.metadata.shared) or (lambda *arguments: launched.append(grid))
     )
+    return sizes, launched
+
+
+def shared_memory_of_programs(target, family, options):
+    sizes, launched = pretend_card(target, family)
     case, cpu = Case("", (Visibility(9, 9, window=4, prefix=2),), **options), torch.device("cpu")
     inputs = Inputs.of(case, torch.bfloat16, cpu)
     lowering = get_kernel("triton").lower(
@@ -55,3 +64,37 @@ def test_programs_compile_and_fit_in_shared_memory(monkeypatch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as compiler:
         for *card, kibibytes in CARDS:
             assert 0 < max(compiler.submit(shared_memory_of_programs, *card).result()) <= 1024 * kibibytes
+
+
+def latent_programs(shape):
+    """The most shared memory of any, and the programs that later steps of other sizes compiled."""
+    import triton
+
+    sizes, _ = pretend_card(("cuda", 90, 32), "hopper")
+    triton.compiler.CompiledKernel.run = lambda *arguments: None
+    triton.compiler.CompiledKernel.launch_metadata = lambda *arguments: None
+    from vllm_attn_plugin.kernels.latent.list_launch import attend
+
+    attend(shape.call(cpu := torch.device("cpu")))
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event["repr"])
+    for rows, keys in ((1, 2048), (3, 64), (16, 192), (33, 1024), (300, 64)):
+        attend(replace(shape, rows=rows, keys=keys, sequence_rows=rows).call(cpu))
+    return max(sizes), compiled
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        LatentShape("mla", 1, 64, heads=128),
+        LatentShape("sparse", 1, 64, heads=32, context=2048),
+        LatentShape("v4", 1, 64, heads=64, context=8192, packed=True),
+    ],
+    ids=lambda shape: shape.family,
+)
+def test_the_first_latent_step_compiles_all_that_later_ones_need(shape, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as compiler:
+        shared_memory, compiled = compiler.submit(latent_programs, shape).result()
+    assert 0 < shared_memory <= 1024 * 227
+    assert compiled == []

@@ -1,0 +1,41 @@
+"""Each tile that a card is given, interpreted in float32, with every address checked."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from vllm_attn_plugin.checks.latent_cases import LATENT_CASES
+from vllm_attn_plugin.kernels.latent import list_launch
+from vllm_attn_plugin.kernels.latent.list_tiles import list_tiles
+from vllm_attn_plugin.kernels.triton import tuning
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+LAYERS = (
+    ("hopper", "intel", "unmeasured"),
+    (16, 32, 64, 128),
+    (torch.bfloat16, torch.float16),
+    (False, True),
+)
+TILES = {
+    f"{family}-{'-'.join(str(int(each)) for each in tile[:-1])}": tile
+    for family, *layer in product(*LAYERS)
+    for tile in list_tiles(family, *layer)
+}
+# One for each kind of source. Their heads leave a tile's last rows empty.
+CASES = {
+    case.name: replace(case, heads=3, positions=case.positions[-2:])
+    for case in LATENT_CASES
+    if case.name in ("a packed range", "a list", "packed groups")
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("tile", TILES)
+def test_results_and_addresses(tile, case, device, monkeypatch):
+    # Enough compute units that each list is split.
+    monkeypatch.setattr(tuning, "card_of", lambda device: tuning.Card("interpreter", 8))
+    assert CASES[case].error(partial(list_launch.attend, tile=TILES[tile]), torch.float32, device) < 1
