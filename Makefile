@@ -45,7 +45,8 @@ test: lint ## Lint, then pytest on vLLM 0.36: plain, on each vendor's stand-in, 
 
 test-compat: $(OLDER:%=.venv-%/.installed) setup ## Older vLLMs, vllm-ascend, vllm-omni, IPEX, and the built wheel
 	.venv-ipex/bin/pytest $(IN_PARALLEL) --kernel ipex tests/kernels
-	.venv-0.35/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/engine/test_images.py
+	.venv-0.35/bin/pytest $(IN_PARALLEL) tests/engine/layers tests/engine/patches tests/engine/test_images.py \
+	    tests/blocks/test_latent_blocks.py
 	.venv-0.35/bin/pytest $(IN_PARALLEL) --platform ascend $(ON_ASCEND)
 	.venv-0.35/bin/pytest -q --kernel ascend tests/cli/test_verify_stock.py
 	.venv-0.35/bin/pytest -q --platform xpu tests/platforms/xpu
@@ -112,9 +113,10 @@ $(INTEL)/.installed: tools/intel/install.sh | .venv/.installed
 	sh tools/intel/install.sh $(@D) $(UV) $(BIN)/python
 	touch $@
 
+# This and .venv-0.23 have the transformers that vllm-ascend pins.
 .venv-0.35/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(INSTALL) --python $(@D) --editable . --group test vllm==0.35.0
+	$(INSTALL) --python $(@D) --editable . --group test vllm==0.35.0 transformers==5.19.0
 	touch $@
 
 .venv-0.32/.installed: pyproject.toml | $(UV)

@@ -35,6 +35,8 @@ def test_right_blocks(verify_model, tmp_path, build, flags, block):
     assert outcome.code == 0, outcome.out
     assert outcome.data["blocks"][0]["name"].endswith(block)
     assert {(each["ok"], each["rows"]) for each in outcome.data["blocks"]} == {(True, 399)}
+    (hit,) = (each for each in outcome.data["requests"] if each["input"] == "a cached prefix")
+    assert hit["steps"][0][0] > 0
 
 
 @pytest.mark.parametrize("factor", [torch.nan, 1.2])
@@ -125,3 +127,41 @@ def test_an_engine_that_breaks_down_is_sent_nothing_more(verify_model, tmp_path,
     outcome = verify_model(tmp_path, *SMALL)
     assert outcome.code == 1
     assert outcome.data["problems"][0].startswith("the engine failed on a long prompt")
+
+
+def test_a_block_that_is_compared_only_on_its_first_rows_is_no_pass(verify_model, tmp_path, monkeypatch):
+    tiny_models.qwen3_5(tmp_path)
+    monkeypatch.setattr("vllm_attn_plugin.blocks.comparison.WHOLE_ROWS", 320)
+    outcome = verify_model(tmp_path, *SMALL)
+    assert outcome.code == 3, outcome.out
+    (line,) = outcome.data["not_run"]
+    assert "linear_attn, beyond its first 320 rows: its reference needs a whole sequence at once" in line
+
+
+def test_a_block_that_one_request_cannot_be_compared_on_is_no_pass(verify_model, tmp_path, monkeypatch):
+    from vllm_attn_plugin.blocks import comparison
+
+    def judge(record, *arguments, own=comparison.judge):
+        if record.steps[0].start:
+            raise comparison.NotComparableError("a test says so")
+        return own(record, *arguments)
+
+    tiny_models.mistral(tmp_path)
+    monkeypatch.setattr(comparison, "judge", judge)
+    outcome = verify_model(tmp_path, *SMALL)
+    assert (outcome.code, {each["ok"] for each in outcome.data["blocks"]}) == (3, {True}), outcome.out
+    assert "on a cached prefix: a test says so" in outcome.out
+
+
+def test_blocks_that_the_disk_has_no_room_for_are_listed(verify_model, tmp_path, monkeypatch):
+    tiny_models.mistral(tmp_path)
+    monkeypatch.setattr("vllm_attn_plugin.cli.verify.request_run.MOST_BYTES", 2**18)
+    outcome = verify_model(tmp_path, *SMALL)
+    assert any("On the longest sequence, only the first block" in each for each in outcome.data["left_out"])
+
+
+def test_a_prefix_that_was_not_reused_is_no_pass(verify_model, tmp_path, monkeypatch):
+    tiny_models.mistral(tmp_path)
+    monkeypatch.setattr("vllm.v1.core.block_pool.BlockPool.get_cached_block", lambda *arguments: None)
+    outcome = verify_model(tmp_path, *SMALL)
+    assert (outcome.code, outcome.data["not_run"]) == (3, ["a cached prefix: the engine reused none of it"])

@@ -1,5 +1,6 @@
 """Models that vLLM alone rotates wrongly match transformers, and no request can outrun the rotation."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -112,13 +113,14 @@ def test_a_block_that_is_given_its_positions_compiles_as_one_graph(tmp_path):
     states, positions, layer = torch.randn(1, 6, 128), torch.arange(20, 26)[None], model.layers[1]
     cache = transformers.DynamicCache()
     cache.get_seq_length = lambda index: 20
-    expected = layer(states, cache=cache)
+    name = "cache" if "cache" in inspect.signature(layer.forward).parameters else "past_key_values"
+    expected = layer(states, **{name: cache})
     assert not torch.allclose(layer(states), expected, atol=1e-3)
     layer.register_forward_pre_hook(number_by_position, with_kwargs=True)
 
     @torch.compile(fullgraph=True, dynamic=True, backend="eager")
     def step(states, positions):
-        return layer(states, position_ids=positions, cache=None)
+        return layer(states, position_ids=positions, **{name: None})
 
     torch.testing.assert_close(step(states, positions), expected)
 

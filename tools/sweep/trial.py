@@ -82,9 +82,10 @@ def _note_verification(trial, llm):
         f"{each.quantity} {each.error:.2g} of {each.allowed:.2g}" for each in found.answers if not each.ok
     ]
     trial.alarm = next(iter([*wrong, *found.problems]), None)
-    left = [each.detail for each in found.blocks if each.ok is None]
-    trial.unverified = next(iter([*left, *found.not_run]), None if found.blocks else "no block was found")
-    trial.verified = bool(found.blocks) and not left
+    trial.unverified = next(iter(found.not_run), None if found.blocks else "no block was found")
+    trial.verified = bool(found.blocks) and all(
+        each.ok is not None and not each.gaps for each in found.blocks
+    )
 
 
 def _reading_problem(case, folder):

@@ -198,7 +198,8 @@ class BlockCall:
 
     def _argument(self, rows: torch.Tensor, rounding: Rounding, tensor: torch.Tensor) -> torch.Tensor:
         if "long_mask" in vars(tensor):
-            return tensor
+            # A sparse block may join it to its list. Its result is not used, but its shape has to fit.
+            return torch.zeros(1, 1, len(rows), len(rows)) if hasattr(self.block, "indexer") else tensor
         if tensor.is_meta:
             if (keys := self.recorded.files.get("keys")) and tensor.shape[:-1].numel() == keys.count:
                 return keys.read(torch.arange(keys.count)).view(tensor.shape)

@@ -100,7 +100,10 @@ class _Run:
                 else results
             )
             results = [
-                other if each.ok is None else each for each, other in zip(results, shorter, strict=True)
+                replace(other, gaps=(f"beyond its first {WHOLE_ROWS:,} rows: {each.detail}",))
+                if each.ok is None
+                else each
+                for each, other in zip(results, shorter, strict=True)
             ]
         return results
 

@@ -29,6 +29,8 @@ class BlockResult:
     reached: int = 0  # one more than the last row compared
     is_text: bool = True
     detail: str | None = None
+    # Of a block that was compared only in part: where it was not, and why.
+    gaps: tuple[str, ...] = ()
 
     @property
     def excess(self) -> float:
@@ -82,9 +84,11 @@ def over_requests(results: Sequence[BlockResult]) -> BlockResult:
     compared = [each for each in results if each.ok is not None]
     if not compared:
         return results[0]
+    missed = (f"on {each.request}: {each.detail}" for each in results if each.ok is None)
     worst = replace(
         max(compared, key=lambda each: (not each.ok, each.excess)),
         reached=max(each.reached for each in compared),
+        gaps=tuple(dict.fromkeys([*(gap for each in compared for gap in each.gaps), *missed])),
     )
     if not (wrong := sorted((each for each in compared if not each.ok), key=lambda each: each.position or 0)):
         return worst

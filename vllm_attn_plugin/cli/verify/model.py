@@ -81,11 +81,6 @@ def _verify(engine: Any, users: list[Input], with_prompts: bool) -> dict[str, An
         if has_weights
         else model_check.ModelCheck()
     )
-    unmatched = [block for block in found.blocks if block.ok is None]
-    not_run += [
-        f"{len(alike)} of its blocks, such as {alike[0]}: {detail}"
-        for detail, alike in _by_detail(unmatched).items()
-    ]
     if has_weights and not (found.blocks or found.not_run or found.problems):
         not_run.append("the comparison of blocks: none was found in the engine's model")
     return {
@@ -132,10 +127,6 @@ def _block_data(block: BlockResult) -> dict[str, Any]:
 
 def _finite(error: float | None) -> float | None:
     return error if error is not None and isfinite(error) else None  # JSON has no NaN
-
-
-def _by_detail(blocks: list[BlockResult]) -> dict[str | None, list[str]]:
-    return {block.detail: [each.name for each in blocks if each.detail == block.detail] for block in blocks}
 
 
 def _first_of_each_kind(layers: list[dict[str, Any]], result: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Compares a running engine's blocks and answers with its reference."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,8 +54,18 @@ def compare(
         except IsolatedError as error:
             found.not_run.append(f"the comparison of blocks, because its reference cannot be run: {error}")
             return found
+        found.not_run += _not_compared(found.blocks)
         _compare_answers(config, deployment, outcomes, found)
     return found
+
+
+def _not_compared(blocks: list[BlockResult]) -> list[str]:
+    """One line for each reason that blocks were not compared, or only in part."""
+    names = defaultdict(list)
+    for block in blocks:
+        for reason in [f": {block.detail}"] if block.ok is None else [f", {gap}" for gap in block.gaps]:
+            names[reason].append(block.name)
+    return [f"{len(alike)} of its blocks, such as {alike[0]}{reason}" for reason, alike in names.items()]
 
 
 def _own_inputs(llm: Any, found: ModelCheck) -> Iterator[Input]:
@@ -85,6 +96,13 @@ def _note(outcome: Served, found: ModelCheck, with_prompts: bool) -> None:
         found.not_run.append(f"{given.topic}, which transformers cannot prepare: {said(outcome.media_error)}")
     if answer and not answer.values.isfinite().all():
         found.problems.append(f"the answer to {given.topic} is not finite")
+    if outcome.share < 1:
+        found.left_out.append(
+            f"On {given.topic}, only the first block of each kind and {outcome.share:.0%} of the others were "
+            "recorded, to save disk space."
+        )
+    if record and given.follows and not record.steps[0].start:
+        found.not_run.append(f"{given.topic}: the engine reused none of it")
     if record:
         steps = [list(step) for step in record.steps]
         tokens = {"token_ids": record.inputs["input_ids"][0].tolist()} if with_prompts else {}
@@ -107,7 +125,7 @@ def _deployment(config: Any, disputes: tuple[str, ...]) -> Deployment:
     fields |= {
         name: value
         for name, value in stated_generation_options(model).items()
-        if name == "attn_temperature_tuning"
+        if name == "attn_temperature_tuning" and not model.using_transformers_backend()
     }
     has_spans = any(mask.spans for mask in forecast.reading.masks) or forecast.reading.prompt_type is not None
     return Deployment(checkpoint_of(model), _weights_folder(config), model.dtype, disputes, has_spans, fields)

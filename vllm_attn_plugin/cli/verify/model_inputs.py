@@ -86,10 +86,10 @@ def own_inputs(config: Any, tokenizer: Any) -> Iterator[Input]:
     beyond = f", beyond the window of {max(windows)}" if windows else ""
     yield Input("a short prompt", {"prompt_token_ids": tokens[: min(SHORT, length)]})
     yield Input(f"a long prompt{beyond}", {"prompt_token_ids": tokens[:length]}, in_chunks=True)
-    if config.cache_config.enable_prefix_caching and generates and length > SHORT:
-        yield Input(
-            "a cached prefix", {"prompt_token_ids": tokens[: length - SHORT] + tokens[:SHORT]}, follows=True
-        )
+    if config.cache_config.enable_prefix_caching and generates and length > config.cache_config.block_size:
+        # It holds all of that prompt: windowed and recurrent layers keep only what lies at a prompt's end.
+        continued = (tokens[:length] + tokens[:SHORT])[:room]
+        yield Input("a cached prefix", {"prompt_token_ids": continued}, follows=True)
     if longest > length:
         yield Input("the longest sequence", {"prompt_token_ids": tokens})
     if (

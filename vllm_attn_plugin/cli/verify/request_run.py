@@ -25,6 +25,7 @@ _TASKS = ("classify", "embed", "token_classify", "token_embed")
 @dataclass
 class Served:
     given: Input
+    share: float  # of the text blocks that were recorded
     record: Record | None = None
     answer: Answer | None = None
     error: Exception | None = None  # of the engine
@@ -71,12 +72,12 @@ class RequestRun:
         return outcomes
 
     def _recorded(self, given: Input) -> Served:
-        outcome, earlier = Served(given), self._folders[-1] if given.follows else None
+        outcome, earlier = Served(given, self._share(given)), self._folders[-1] if given.follows else None
         self._folders.append(folder := self.folder / str(len(self._folders)))
         folder.mkdir()
         try:
             with self._scheduling(given):
-                self.llm.collective_rpc(recorder.start, args=(folder, earlier, self._share(given)))
+                self.llm.collective_rpc(recorder.start, args=(folder, earlier, outcome.share))
                 try:
                     output = self._ask(given)
                 finally:
