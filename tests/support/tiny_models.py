@@ -154,7 +154,7 @@ def paligemma(folder):
     words = tokenizer(image_token="<image>")
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.PaliGemmaConfig(
-        text_config=DECODER_SHAPE,
+        text_config=dict(DECODER_SHAPE),
         vision_config=vision | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
         image_token_index=words.image_token_id,
         projection_dim=SHAPE["hidden_size"],
