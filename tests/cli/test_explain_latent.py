@@ -48,6 +48,24 @@ def test_v41_is_checked_against_its_configuration_and_refused_on_xpu(explain):
     assert "no XPU path for DeepSeek V4.1" in explain(V41_FILE, "--platform", "xpu").out
 
 
+@pytest.mark.parametrize(("platform", "mends"), [("ascend", ["rotation"]), ("xpu", [])])
+def test_ascend_gives_yarn_to_v4s_layers_without_groups(explain, platform, mends):
+    yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}
+    layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
+    published = {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "rope_scaling": yarn,
+    }
+    checkpoint = real("DeepseekV4", **layers) | published | layers
+    del checkpoint["rope_parameters"]
+    outcome = explain(checkpoint, "--platform", platform, "--max-model-len", 4096, "--json")
+    assert outcome.code == 0, outcome.out
+    assert [(each["name"], each["outcome"]) for each in outcome.data["findings"]] == [
+        (each, "mended") for each in mends
+    ]
+
+
 def tiny(family, **fields):
     return real(family, **latent_models.SHAPE | fields)
 

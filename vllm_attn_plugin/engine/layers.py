@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +37,13 @@ class FusedLatent:
     layout: Layout
     indexer_layout: Layout
     top_k: int | None = None  # if its operator has a fixed one
+
+
+class RotaryTable(NamedTuple):
+    """Views, as `[positions, pairs]`, of the tensors that serve."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_attn_plugin.engine.compat import ALLOCATOR_API
-from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, Selection
+from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, RotaryTable, Selection
 from vllm_attn_plugin.kernels.route import get_kernel
 from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.models.spec import LayerSpec
@@ -67,6 +67,11 @@ class Policy:
         """Set if the vendor's latent layers rotate inside their operators, and ignore any query scaling."""
         return None
 
+    def rotary_tables(self, rotary: Any) -> list[RotaryTable]:
+        """Each copy of its table that a rotary embedding keeps. Empty if we know of none."""
+        table = getattr(rotary, "cos_sin_cache", None)
+        return [RotaryTable(*table.chunk(2, -1))] if torch.is_tensor(table) else []
+
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         """The stock backend's features that naming this kernel costs."""
         has_graphs = self.has_stock_backend and not config.model_config.enforce_eager
@@ -84,7 +89,7 @@ class Policy:
         """Yield an error for each reason that a layer, built on the backend `backend`, cannot be served."""
         yield from ()
 
-    def assume_rotary_classes(self) -> None:
+    def assume_rotary_classes(self, config: VllmConfig) -> None:
         """Give vLLM's rotary embeddings the faults of the vendor's.
 
         `explain` calls it in a process of its own.

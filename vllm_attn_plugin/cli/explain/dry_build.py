@@ -75,7 +75,7 @@ def _build(config: VllmConfig, folder: Path) -> DryBuild:
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         entry_points.register()
         state = state_of(config)
-        state.policy.assume_rotary_classes()
+        state.policy.assume_rotary_classes(config)
         state.policy, state.requests, state.unavailable_kernel = host_policy(), {}, None
         select_kinds(config)
         for package in state.policy.worker_patches:

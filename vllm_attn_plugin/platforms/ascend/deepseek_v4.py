@@ -1,10 +1,15 @@
-"""Refuses DeepSeek V4's images where vllm-ascend cannot let their tokens see one another."""
+"""DeepSeek V4 on vllm-ascend: where an image's tokens cannot see one another, and how layers rotate."""
 
 from collections.abc import Iterator
+from copy import copy
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
+from vllm_attn_plugin.engine.layers import RotaryTable
 from vllm_attn_plugin.engine.refusals import refusal
 from vllm_attn_plugin.engine.selection.untested import unproven
 from vllm_attn_plugin.platforms.ascend import release
@@ -40,3 +45,28 @@ def problems(config: VllmConfig) -> Iterator[Exception]:
             f"Use an Ascend 950, or {_TEXT_ONLY}."
         )
         yield refusal(COMPRESSED_REFUSAL, NotImplementedError(text))
+
+
+def rotary_tables(rotary: Any) -> list[RotaryTable]:
+    """Those of vllm-ascend's rotary embedding for V4 and V4.1, which repeats each value for a pair."""
+    if not hasattr(rotary, "full_rope_cos"):
+        return []
+    cos, sin = rotary.full_rope_cos[:, 0, 0], rotary.full_rope_sin[:, 0, 0]
+    tables = [RotaryTable(cos[:, first::2], sin[:, first::2]) for first in range(2)]
+    if hasattr(rotary, "flashmla_rope_table"):
+        tables.append(RotaryTable(*rotary.flashmla_rope_table.chunk(2, -1)))
+    return tables
+
+
+def assume_yarn_in_every_layer() -> None:
+    """For `explain`, make vLLM's V4 do as vllm-ascend's, which gives YaRN to layers without groups too."""
+    attention: Any = import_module("vllm.models.deepseek_v4.attention")
+    if build := getattr(attention, "build_deepseek_v4_rope", None):
+        attention.build_deepseek_v4_rope = partial(_with_yarn, build)
+
+
+def _with_yarn(build: Any, config: Any, *, compress_ratio: int, **sizes: int) -> Any:
+    if compress_ratio <= 1:
+        config = copy(config)
+        config.compress_rope_theta = config.rope_theta
+    return build(config, compress_ratio=max(compress_ratio, 2), **sizes)

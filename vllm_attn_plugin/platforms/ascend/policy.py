@@ -13,7 +13,7 @@ from vllm_attn_plugin.engine import spans
 from vllm_attn_plugin.engine.audit.deployed_reading import is_sparse
 from vllm_attn_plugin.engine.backend_names import kernel_of
 from vllm_attn_plugin.engine.compat import has_prompt_blocks
-from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, Selection
+from vllm_attn_plugin.engine.layers import BuiltLayer, FusedLatent, RotaryTable, Selection
 from vllm_attn_plugin.engine.policy import KVCache, Policy
 from vllm_attn_plugin.engine.refusals import refusal, refuse
 from vllm_attn_plugin.engine.selection import selector
@@ -72,6 +72,9 @@ class AscendPolicy(Policy):
         in_pairs = config.model_config.hf_text_config.model_type == "glm_moe_dsa"
         return FusedLatent(Layout.PAIRS, Layout.PAIRS if in_pairs else Layout.HALVES, release.fixed_top_k())
 
+    def rotary_tables(self, rotary: Any) -> list[RotaryTable]:
+        return deepseek_v4.rotary_tables(rotary) or super().rotary_tables(rotary)
+
     def lost_with(self, config: VllmConfig, kernel: str) -> tuple[str, ...]:
         return _lost(config, kernel, forecast_of(config).specs)
 
@@ -105,11 +108,13 @@ class AscendPolicy(Policy):
             )
             yield refusal("ascend_stock_fault", problem)
 
-    def assume_rotary_classes(self) -> None:
+    def assume_rotary_classes(self, config: VllmConfig) -> None:
         from vllm.model_executor.layers.rotary_embedding import YaRNScalingRotaryEmbedding
 
         # vllm-ascend's subclass has this default, where vLLM's and transformers' is true.
         YaRNScalingRotaryEmbedding.__init__.__kwdefaults__["truncate"] = False
+        if config.model_config.hf_config.model_type == deepseek_v4.MODEL_TYPE:
+            deepseek_v4.assume_yarn_in_every_layer()
 
     def check_config(self, config: VllmConfig, vendor_check: Callable[[], None]) -> None:
         attention, named = config.attention_config, config.attention_config.backend

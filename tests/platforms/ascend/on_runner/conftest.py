@@ -2,7 +2,7 @@ from importlib import metadata
 
 from tests.support.platforms import PlatformModule
 
-FOR_THE_V2_RUNNER = ("test_deepseek", "test_graphs", "test_replay", "test_steps")
+FOR_THE_V2_RUNNER = ("test_deepseek", "test_graphs", "test_replay", "test_steps", "test_v4_positions")
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -4,6 +4,7 @@ That is every indexer's, and that of a latent layer in a vendor's own class.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from vllm_attn_plugin.engine.audit.coverage import INDEXER_POSITIONS, POSITIONS
 from vllm_attn_plugin.engine.audit.latent_audit import v4_layers
 from vllm_attn_plugin.engine.audit.outcomes import OTHER_CODE, mended, refused
 from vllm_attn_plugin.engine.audit.positions import comparison
-from vllm_attn_plugin.engine.audit.positions.mends import Mender
+from vllm_attn_plugin.engine.audit.positions.mends import Mender, rewrite
 from vllm_attn_plugin.engine.audit.positions.tables import Blocks
-from vllm_attn_plugin.engine.layers import BuiltLayer
-from vllm_attn_plugin.engine.state import forecast_of
+from vllm_attn_plugin.engine.layers import BuiltLayer, RotaryTable
+from vllm_attn_plugin.engine.state import forecast_of, state_of
 from vllm_attn_plugin.models.comparison import Mismatch
+from vllm_attn_plugin.models.findings import Finding
 from vllm_attn_plugin.models.positions.response import Response, sample_positions
 from vllm_attn_plugin.models.positions.rule import Layout, PositionRule
 
@@ -29,9 +31,11 @@ _INDEXER = "indexer_rotation"
 class FusedRotations:
     def __init__(self, config: VllmConfig, model: Any, blocks: Blocks) -> None:
         self.blocks, self.fused = blocks, forecast_of(config).fused_latent
+        self.policy, self.built = state_of(config).policy, state_of(config).layers
         self.uses_transformers = config.model_config.using_transformers_backend()
         self.v4 = v4_layers(model)
         self.layers = config.compilation_config.static_forward_context | self.v4
+        self._rewritten: dict[int, Finding] = {}  # by the table's address
 
     def is_fused(self, name: str, layer: BuiltLayer) -> bool:
         """Whether `EngineRun` cannot measure the layer, as it is handed no rotated queries and keys."""
@@ -50,18 +54,37 @@ class FusedRotations:
         return self._indexer(name, layer, mender) if rule.top_k and not rule.shares_list else layer
 
     def _own(self, name: str, layer: BuiltLayer, rule: PositionRule | None, length: int) -> BuiltLayer:
-        """No mend is tried, since the operator may have copied its table already."""
+        """Only a vendor's V4 is mended. Any other operator may have copied its table already."""
         fused = None if name in self.v4 else self.fused
         if rule and rule.query_scaling and not fused:  # its class may scale queries out of sight
             rule = replace(rule, query_scaling=None)
             layer = replace(layer, not_compared=(*layer.not_compared, comparison.QUERY_SCALING))
-        found = self._mismatches(name, layer, rule, ["rotary_emb"], fused and fused.layout, length)
+        measure = partial(self._mismatches, name, layer, rule, ["rotary_emb"], fused and fused.layout, length)
+        found = measure()
+        if rule and self.fused and name in self.v4 and (tables := self._tables(name)):
+            address = tables[0].cos.data_ptr()
+            if found and not settings.skips(found[0].name) and self._has_one_rule(address):
+                rewrite(tables, rule)
+                mend, found = mended(found[0].name, str(found[0])), measure()
+                self._rewritten |= {address: mend} if found == [] else {}
+            if address in self._rewritten:  # for this layer, or for another that shares the table
+                layer = replace(layer, findings=(*layer.findings, self._rewritten[address]))
         return _with(replace(layer, positions=None if found is None else rule), found, rule, POSITIONS)
+
+    def _tables(self, name: str) -> list[RotaryTable]:
+        return self.policy.rotary_tables(getattr(self.v4[name], "rotary_emb", None))
+
+    def _has_one_rule(self, address: int) -> bool:
+        """Whether all the layers that share this table ask for the same rotation."""
+        sharing = (
+            name for name in self.v4 if any(each.cos.data_ptr() == address for each in self._tables(name))
+        )
+        return len({each.positions for name in sharing if (each := self.built[name].reference)}) == 1
 
     def _indexer(self, name: str, layer: BuiltLayer, mender: Mender) -> BuiltLayer:
         assert layer.reference
         rule, fused = layer.reference.indexer_positions, None if name in self.v4 else self.fused
-        names = ["rotary_emb"] if fused else ["indexer_rope_emb", "indexer_rotary_emb"]
+        names = ["rotary_emb"] if self.fused else ["indexer_rope_emb", "indexer_rotary_emb"]
 
         def measure() -> list[Mismatch] | None:
             found = self._mismatches(name, layer, rule, names, fused and fused.indexer_layout, mender.length)
@@ -103,13 +126,13 @@ class FusedRotations:
         owners = (module, getattr(module, "impl", None), wrapper, wrapper and self.blocks.of(wrapper))
         held = (getattr(owner, each, None) for owner in owners for each in names)
         rotary: Any = next((each for each in held if each is not None), None)
-        table = getattr(rotary, "cos_sin_cache", None)
+        tables = self.policy.rotary_tables(rotary)
         if rule is not None and not rule.frequencies and rotary is None:
             return []
         if (
-            not (rule and torch.is_tensor(table))
-            or table.is_meta
-            or table.shape[1:] != (2 * len(rule.frequencies),)
+            not (rule and tables)
+            or (table := tables[0].cos).is_meta
+            or table.shape[1:] != (len(rule.frequencies),)
         ):
             return None
         if len(table) < length:
@@ -118,9 +141,9 @@ class FusedRotations:
                     comparison.ROTATION, f"a rotation at each of {length} positions", f"only {len(table)}"
                 )
             ]
-        layout = layout or (Layout.HALVES if rotary.is_neox_style else Layout.PAIRS)
+        layout = layout or (Layout.HALVES if getattr(rotary, "is_neox_style", False) else Layout.PAIRS)
         positions = sample_positions(length, rule.edges)
-        cos, sin = table[positions[0].to(table.device)].to("cpu", torch.float32).chunk(2, 1)
+        cos, sin = (each[positions[0].to(table.device)].to("cpu", torch.float32) for each in tables[0])
         turned = torch.ones(len(cos), rule.head_size, device="cpu")
         for channels, values in zip(replace(rule, layout=layout).pairs, (cos - sin, cos + sin), strict=True):
             turned[:, channels] = values

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 
 from vllm_attn_plugin.engine.audit.positions import modules
 from vllm_attn_plugin.engine.audit.positions.tables import Blocks, reach
+from vllm_attn_plugin.engine.layers import RotaryTable
 from vllm_attn_plugin.models.positions.rule import Layout, PositionRule, QueryScaling
 from vllm_attn_plugin.models.reading import ReferenceLayer
 
@@ -22,6 +23,15 @@ def note_changed_modules(model: Any, mends: list[str]) -> None:
     # The cache's key covers every variable that vLLM knows, and nothing else that a plugin can set.
     envs.environment_variables["VLLM_ATTN_PLUGIN_MENDS"] = mends.copy
     record_metadata_for_reloading(model)
+
+
+def rewrite(tables: list[RotaryTable], rule: PositionRule) -> None:
+    """Make tables follow `rule` in place, for operators that find them by other ways than their module."""
+    angles = rule.angles(torch.arange(len(tables[0].cos), device="cpu")[None])
+    values = [each * rule.magnitude**0.5 for each in (angles.cos(), angles.sin())]
+    for table in tables:
+        for view, own in zip(table, values, strict=True):
+            view.copy_(own)
 
 
 class Mender:
