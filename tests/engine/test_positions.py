@@ -90,6 +90,35 @@ def test_weights_that_were_permuted_for_another_layout_are_no_mismatch(tmp_path)
         assert not findings(llm) and all(layer.positions for layer in state(llm).layers.values())
 
 
+@pytest.mark.parametrize("fault", ["fewer channels", "other pairs"])
+def test_a_reference_that_may_be_the_wrong_side_is_not_followed(tmp_path, monkeypatch, fault):
+    """Releases of transformers have dropped a partial rotation, and paired the wrong channels."""
+    from vllm.model_executor.models import qwen3
+
+    def get_rope(*args, own=qwen3.get_rope, rope_parameters, **options):
+        narrow = {"partial_rotary_factor": 0.5} if fault == "fewer channels" else {}
+        return own(*args, is_neox_style=bool(narrow), rope_parameters=rope_parameters | narrow, **options)
+
+    tiny_models.qwen3(tmp_path)
+    monkeypatch.setattr(qwen3, "get_rope", get_rope)
+    with pytest.raises(NotImplementedError, match="trained as vLLM builds it, lift"), engine(tmp_path):
+        pass
+
+
+def test_a_rotation_that_old_transformers_gets_wrong_is_left_to_vllm(tmp_path, monkeypatch):
+    from vllm_attn_plugin.models import disputes
+
+    tiny("MistralForCausalLM")(tmp_path)
+    monkeypatch.setitem(disputes.MISROTATED_BEFORE, "mistral", "99")
+    with engine(tmp_path) as llm:
+        assert (findings(llm), state(llm).not_compared) == ({("old_rotation", "disputed")}, ["positions"])
+    with (
+        pytest.raises(NotImplementedError, match="Upgrade transformers"),
+        engine(tmp_path, model_impl="transformers"),
+    ):
+        pass
+
+
 def test_llama_4_scales_no_query_if_the_user_says_so(tmp_path):
     LLAMA4(floor_scale=32)(tmp_path)
     with engine(tmp_path, override_generation_config={"attn_temperature_tuning": False}) as llm:

@@ -15,6 +15,7 @@ UNFOLLOWED = (
     "canvas_window",
     "shared_lists",
     "glm5_pairs",
+    "old_rotation",
 )
 
 

@@ -1,6 +1,9 @@
 """vllm-ascend's own rotary embeddings, and their mend."""
 
+import json
+
 import pytest
+import transformers
 
 from tests.support import tiny_models
 from tests.support.engines import engine, generate, generation_error, token_prompts
@@ -28,3 +31,19 @@ def test_yarn_that_says_not_to_truncate_is_left_alone(tmp_path):
     with engine(tmp_path, "auto") as llm:
         state = state_of(llm.llm_engine.vllm_config)
     assert not state.findings and all(layer.positions for layer in state.layers.values())
+
+
+def test_olmo_3s_sliding_layers_get_no_yarn_whatever_transformers_does(tmp_path):
+    """transformers 5.5 gives them the checkpoint's one block, which is for the other layers."""
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    tiny_models.tiny("Olmo3ForCausalLM", **kinds)(tmp_path)
+    fields = json.loads((file := tmp_path / "config.json").read_text())
+    del fields["rope_parameters"]
+    block = {name: value for name, value in YARN.items() if name != "rope_theta"}
+    file.write_text(json.dumps(fields | {"rope_theta": 5e5, "rope_scaling": block}))
+    with engine(tmp_path, "auto") as llm:
+        sliding, full = state_of(llm.llm_engine.vllm_config).layers.values()
+    assert [each.name for each in sliding.findings] == ["old_rotation"] * transformers.__version__.startswith(
+        "5.5."
+    )
+    assert full.positions

@@ -21,7 +21,7 @@ from vllm_attn_plugin.engine.audit.positions.weight_order import channel_order
 from vllm_attn_plugin.engine.layers import BuiltLayer
 from vllm_attn_plugin.engine.state import state_of
 from vllm_attn_plugin.models.comparison import Mismatch
-from vllm_attn_plugin.models.disputes import dispute
+from vllm_attn_plugin.models.disputes import OLD_ROTATION, dispute
 from vllm_attn_plugin.models.findings import Finding, Outcome
 from vllm_attn_plugin.models.identity import Component
 from vllm_attn_plugin.models.positions.fitting import fit_rotation
@@ -73,6 +73,7 @@ class _Audit:
         self.orders: dict[str, torch.Tensor | None] = {}  # where vLLM's layout is not the reference's
         self._orders_by_kind: dict[tuple, torch.Tensor | None] = {}
         self.responses: dict[str, Response] = {}
+        self.doubtful: set[str] = set()  # the layers whose reference may be the wrong side
         self.by_row: dict[str, Mismatch | None] = {}  # only on the Transformers backend
 
     def audited_layers(self) -> dict[str, BuiltLayer]:
@@ -183,9 +184,27 @@ class _Audit:
                 order.tolist()
             ):  # the weights suit vLLM's layout
                 rule = replace(rule, layout=fit_rotation(self.responses[name]).layout)
+            if self._moves_channels(name, rule):
+                self.doubtful.add(name)
+                continue
             mender.rotate(
                 self.run.layers[name], replace(layer.reference, positions=rule), not layer.spec.cached
             )
+
+    def _moves_channels(self, name: str, rule: PositionRule) -> bool:
+        """Whether `rule` turns more channels than vLLM does, or pairs them otherwise unasked.
+
+        That is what a reference does when it overlooks a field, and following it would garble a right model.
+        """
+        rotaries = self.blocks.rotaries(self.run.layers[name]).values()
+        if any(each.rotary_dim < 2 * len(rule.frequencies) for each in rotaries):
+            return True
+        is_stated = hasattr(self.config.model_config.hf_text_config, "rope_interleave")
+        return (
+            not is_stated
+            and name in self.responses
+            and comparison.has_other_layout(self.responses[name], rule)
+        )
 
     def _add_steps(self, mender: Mender, wrong: dict[str, set[str]]) -> None:
         for name in filter(self.responses.__contains__, wrong):
@@ -205,9 +224,15 @@ class _Audit:
         standing = {each.name for each in (before if after is None else after)}
         for mismatch in {each.name: each for each in (*(after or ()), *before)}.values():
             if mismatch.name in standing:
-                yield refused(mismatch.name, str(mismatch), self._cure(self.rules[name]))
+                yield refused(mismatch.name, str(mismatch), self._cure(name))
             else:
                 yield mended(mismatch.name, str(mismatch))
+        if (
+            self.run.uses_transformers
+            and getattr(self.built[name].reference, "dispute", None) == OLD_ROTATION
+        ):
+            text = "The Transformers backend runs code whose rotation later releases have changed"
+            yield refused(ROTATION, text, "Upgrade transformers, or pass --model-impl vllm")
         if rule := self.rules.get(name):
             yield from self._length_findings(rule, self.built[name].spec.cached)
 
@@ -225,8 +250,10 @@ class _Audit:
             )
             yield refused(ROTATION, text, f"Pass --max-cudagraph-capture-size {trained}")
 
-    def _cure(self, rule: PositionRule) -> str:
-        right_up_to = min([*rule.edges, self._reach(self.run.layers.values())])
+    def _cure(self, name: str) -> str:
+        if name in self.doubtful:
+            return "Either may be wrong. If the model was trained as vLLM builds it, lift this refusal"
+        right_up_to = min([*self.rules[name].edges, self._reach(self.run.layers.values())])
         if right_up_to >= self.length:
             return OTHER_CODE
         return f"Pass --max-model-len {right_up_to}, or try another --model-impl"
