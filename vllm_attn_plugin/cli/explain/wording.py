@@ -42,7 +42,7 @@ def report_text(data: dict[str, Any]) -> str:
     head += [f"  {title}: {', '.join(names)}." for title, names in lists.items() if names]
     head += [f"  {each['outcome']} ({each['name']}): {each['text']}." for each in data["findings"]]
     parts = list(map(_kind_text, data["layers"]))
-    nothing = "It has no dense or latent attention layer, so its attention is left to vLLM."
+    nothing = "Its attention is left to vLLM."
     return "\n\n".join(["\n".join(head), *(parts or [nothing])])
 
 
