@@ -20,7 +20,7 @@ from vllm_attn_plugin.cli.output import one_line, progress
 from vllm_attn_plugin.cli.verify import media, model_inputs
 from vllm_attn_plugin.cli.verify.model_inputs import Input
 from vllm_attn_plugin.cli.verify.request_run import RequestRun, Served
-from vllm_attn_plugin.engine.audit.deployed_reading import checkpoint_of, stated_generation_options
+from vllm_attn_plugin.engine.audit.deployed_reading import checkpoint_of, stated_query_scaling
 from vllm_attn_plugin.engine.audit.forecast import is_encoder
 from vllm_attn_plugin.engine.state import forecast_of
 from vllm_attn_plugin.models.isolation import IsolatedError
@@ -122,11 +122,7 @@ def _deployment(config: Any, disputes: tuple[str, ...]) -> Deployment:
         # key wider.
         window = getattr(text, "sliding_window", None)
         fields |= {"is_causal": False} | ({"sliding_window": window - 1} if window else {})
-    fields |= {
-        name: value
-        for name, value in stated_generation_options(model).items()
-        if name == "attn_temperature_tuning" and not model.using_transformers_backend()
-    }
+    fields |= stated_query_scaling(model)
     has_spans = any(mask.spans for mask in forecast.reading.masks) or forecast.reading.prompt_type is not None
     return Deployment(checkpoint_of(model), _weights_folder(config), model.dtype, disputes, has_spans, fields)
 

@@ -81,19 +81,17 @@ def _as_deployed(model: ModelConfig, layer: ReferenceLayer) -> ReferenceLayer:
         mask = replace(mask, direction=Direction.BIDIRECTIONAL, bidirectional_prompt=False, clamp_spans=False)
         layer = replace(layer, flagged_bidirectional=False)
     scales_queries = layer.positions is not None and layer.positions.query_scaling is not None
-    is_own_code = not model.using_transformers_backend()
-    if (
-        scales_queries
-        and is_own_code
-        and not stated_generation_options(model).get("attn_temperature_tuning", True)
-    ):
+    if scales_queries and not all(stated_query_scaling(model).values()):
         layer = replace(layer, positions=layer.positions and replace(layer.positions, query_scaling=None))
-    return as_we_follow(model.hf_text_config, layer.with_mask(mask), is_own_code)
+    return as_we_follow(model.hf_text_config, layer.with_mask(mask), not model.using_transformers_backend())
 
 
-def stated_generation_options(model: ModelConfig) -> dict[str, Any]:
-    """What the publisher or the user has set. vLLM takes Llama 4's scaling of queries from here."""
-    return model.try_get_generation_config() | model.override_generation_config
+def stated_query_scaling(model: ModelConfig) -> dict[str, Any]:
+    """Llama 4's switch for it, if the generation config has one. Only vLLM's own model code reads that."""
+    if model.using_transformers_backend():
+        return {}
+    stated = model.try_get_generation_config() | model.override_generation_config
+    return {name: value for name, value in stated.items() if name == "attn_temperature_tuning"}
 
 
 def takes_images(model: ModelConfig) -> bool:

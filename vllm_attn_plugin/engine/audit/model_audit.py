@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.engine import spans
-from vllm_attn_plugin.engine.audit.deployed_reading import stated_generation_options, takes_images
+from vllm_attn_plugin.engine.audit.deployed_reading import stated_query_scaling, takes_images
 from vllm_attn_plugin.engine.audit.forecast import has_bidirectional_prompt, is_encoder
 from vllm_attn_plugin.engine.audit.outcomes import mended, refusals_for, refused
 from vllm_attn_plugin.engine.compat import share_spans_with_text_model
@@ -75,7 +75,7 @@ def _keep_query_scaling(model: ModelConfig) -> Iterator[Finding]:
     text, option = model.hf_text_config, "attn_temperature_tuning"
     if not getattr(text, option, False) or model.using_transformers_backend():
         return
-    if option not in stated_generation_options(model) and text.floor_scale <= model.max_model_len <= 2**15:
+    if not stated_query_scaling(model) and text.floor_scale <= model.max_model_len <= 2**15:
         asked = f"queries scaled from position {text.floor_scale - 1} on"
         yield (finding := mended("query_scaling", f"The model asks for {asked}, and vLLM turns that off"))
         if finding.outcome is Outcome.MENDED:

@@ -33,15 +33,13 @@ def mismatches(response: Response, built: LayerSpec, reference: ReferenceLayer) 
         yield Mismatch(QUERY_SCALING, *words)
 
 
-def by_row(first: Response, last: Response) -> Mismatch | None:
+def by_row(first: Response, last: Response) -> Iterator[Mismatch]:
     """Compare the responses to the same tokens, as a step's first rows and as its last."""
-    same_keys = torch.equal(first.keys, last.keys)
-    if same_keys and torch.equal(first.queries, last.queries):
-        return None
-    name, what = (QUERY_SCALING, "queries scaled") if same_keys else (ROTATION, "keys turned")
-    return Mismatch(
-        name, f"{what} by position", f"{what} by their row in the step, which other requests move"
-    )
+    asked, built = ("by position", "by their row in the step, which other requests move")
+    if not torch.equal(first.keys, last.keys):
+        yield Mismatch(ROTATION, f"keys turned {asked}", f"keys turned {built}")
+    elif not torch.equal(first.queries, last.queries):
+        yield Mismatch(QUERY_SCALING, f"queries scaled {asked}", f"queries scaled {built}")
 
 
 def has_other_layout(response: Response, rule: PositionRule) -> bool:

@@ -74,7 +74,7 @@ class _Audit:
         self._orders_by_kind: dict[tuple, torch.Tensor | None] = {}
         self.responses: dict[str, Response] = {}
         self.doubtful: set[str] = set()  # the layers whose reference may be the wrong side
-        self.by_row: dict[str, Mismatch | None] = {}  # only on the Transformers backend
+        self.by_row: dict[str, list[Mismatch]] = {}  # only on the Transformers backend
 
     def audited_layers(self) -> dict[str, BuiltLayer]:
         """The text layers, with what was found of their positions. Refusals are among the findings."""
@@ -127,7 +127,7 @@ class _Audit:
         if self.run.uses_transformers:
             rows = max(self.config.scheduler_config.max_num_batched_tokens, self.length)
             self.by_row = {
-                name: comparison.by_row(self.responses.get(name, last), last)
+                name: list(comparison.by_row(self.responses.get(name, last), last))
                 for name, last in self.run.responses(positions, max(rows - TOKENS, 1)).items()
             }
         found = {name: self._compare(name) if name in self.responses else None for name in self.rules}
@@ -144,7 +144,7 @@ class _Audit:
             if (order := self._order(name)) is None:
                 return None
             found = list(comparison.mismatches(response.reordered(order), layer.spec, layer.reference))
-        return found or list(filter(None, [self.by_row.get(name)]))
+        return found or self.by_row.get(name, [])
 
     def _lack(self, name: str) -> Mismatch | None:
         """A mismatch that cannot be measured, because the rotary embedding would raise."""
