@@ -1,23 +1,18 @@
 """The rotary tables of vllm-ascend's own classes for DeepSeek V4 and V4.1. No operator of theirs runs."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 from vllm_ascend.ops import rope_dsv4
 
+from tests.platforms.ascend.on_runner.built import built_in_worker
 from tests.support.deepseek_v4 import checkpoints
-from tests.support.engines import engine
-from tests.support.layers import building
 from vllm_attn_plugin import settings
 from vllm_attn_plugin.blocks.matching import attention_blocks
 from vllm_attn_plugin.engine.state import state_of
-
-
-class BuiltError(Exception):
-    """Carries the model out of start-up."""
 
 
 class NoExperts(torch.nn.Module):
@@ -29,27 +24,17 @@ class NoExperts(torch.nn.Module):
 @pytest.fixture
 def built(tmp_path, monkeypatch):
     """The model in `tmp_path` as the worker builds it, and what the plugin knows of it."""
-    from vllm.model_executor.model_loader.utils import initialize_model
 
-    def load_model(wrapper):
-        with building(config := wrapper.worker.vllm_config):
-            raise BuiltError(initialize_model(config), state_of(config))
-
-    def build(**options):
-        options |= {"dtype": "bfloat16", "enforce_eager": True, "skip_tokenizer_init": True}
-        with pytest.raises(BuiltError) as caught, engine(tmp_path, "auto", max_model_len=2048, **options):
-            pass
-        return caught.value.args
+    def look(worker, model):
+        return model, state_of(worker.vllm_config)
 
     for family in ("v4", "v41"):  # the stand-in has no experts
         monkeypatch.setattr(f"vllm_ascend.models.deepseek_{family}.model.FusedMoEFactory", NoExperts)
-    head = SimpleNamespace(
-        configure_deepgemm_lmhead=lambda *args, **options: None
-    )  # an operator for NPUs alone
+    # This module registers an operator for NPUs alone.
+    head = SimpleNamespace(configure_deepgemm_lmhead=lambda *args, **options: None)
     monkeypatch.setitem(sys.modules, "vllm_ascend.models.deepseek_v41.deepgemm_lmhead", head)
     monkeypatch.setattr(rope_dsv4, "_ROPE_STATE", rope_dsv4.RopeGlobalState())
-    monkeypatch.setattr(WorkerWrapperBase, "load_model", load_model, raising=False)
-    return build
+    return partial(built_in_worker, tmp_path, look, max_model_len=2048, skip_tokenizer_init=True)
 
 
 def findings(state):
