@@ -58,7 +58,7 @@ def v41(tmp_path_factory):
     reference = V41Reference(*checkpoints.v41(folder := tmp_path_factory.mktemp("v41")))
     options = {"block_size": 128, "max_model_len": 2048, "kv_cache_memory_bytes": 2**28, "max_num_seqs": 4}
     # By default, later layers run on a prompt's last 128 tokens alone.
-    options |= {"swa_bounded_replay": False, "prefix_cache_retention_interval": 256}
+    options |= {"swa_bounded_replay": False, "prefix_cache_retention_interval": 1024}
     with pytest.MonkeyPatch.context() as patch:
         surroundings.for_v41(patch)
         with engine(folder, max_num_batched_tokens=47, limit_mm_per_prompt={"image": 1}, **options) as llm:
@@ -94,10 +94,10 @@ class TestV41:
 
     def test_text_with_a_prefix_hit(self, v41):
         llm, reference = v41
-        short, long = token_prompts(6, 400)
-        hit = {"prompt_token_ids": long["prompt_token_ids"][:263] + short["prompt_token_ids"]}
+        short, long = token_prompts(6, 1040)
+        hit = {"prompt_token_ids": long["prompt_token_ids"][:1031] + short["prompt_token_ids"]}
         outputs = generate(llm, [short, long], 4) + generate(llm, [hit], 4)
-        assert outputs[-1].num_cached_tokens == 256
+        assert outputs[-1].num_cached_tokens == 1024
         assert max(largest_gap(output, reference) for output in outputs) < 1e-3
 
     def test_an_image_that_is_longer_than_the_window(self, v41, monkeypatch):
