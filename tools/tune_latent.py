@@ -1,4 +1,4 @@
-"""Times the latent kernel on a CUDA GPU under each of many tiles: python -m tools.tune_latent 'sparse-*'"""
+"""Times the latent kernel on Hopper under each of many tiles: python -m tools.tune_latent 'sparse-*'"""
 
 import multiprocessing
 import os
@@ -13,36 +13,25 @@ from triton.testing import do_bench
 
 from vllm_attn_plugin.cli.bench.latent import SHAPES
 from vllm_attn_plugin.kernels.latent import list_launch
-from vllm_attn_plugin.kernels.latent.list_tiles import ListTile
+from vllm_attn_plugin.kernels.latent.list_tiles import list_tiles
 
 DEVICE = torch.device("cuda", 0)
-# Heads, keys, warps, stages, the width of a part, and whether keys lead.
-CANDIDATES = [
-    *(
-        (16, *each, False)
-        for each in ((64, 4, 2, 128), (64, 4, 3, 128), (64, 8, 3, 128), (32, 4, 3, 128), (32, 4, 3, 512))
-    ),
-    *((32, *each, False) for each in ((32, 4, 3, 128), (64, 8, 3, 128), (32, 8, 3, 128))),
-    *((heads, 64, 4, 2, 128, True) for heads in (16, 32)),
-    *(
-        (64, 64, 8, 2, width, leads)
-        for width, leads in ((128, True), (256, True), (256, False), (512, False))
-    ),
-]
-TILES = [
-    ListTile(*sizes, part_width=width, keys_lead=leads, unchained=sizes[0] == 64, steady=steady)
-    for *sizes, width, leads in CANDIDATES
-    for steady in ([True, False] if sizes[:2] in ([64, 64], [16, 64]) and width == 128 else [True])
-]
 
 
 def tiles_of(shape):
-    fewest = (
-        min(shape.heads, 64 if shape.rows >= 8 and not shape.packed and shape.heads > 64 else 32)
-        if shape.rows > 1
-        else 16
-    )
-    return [tile for tile in TILES if fewest <= tile.heads <= shape.heads]
+    """Hopper's tiles for this many heads or half as many, and each with one thing changed."""
+    counts = (shape.heads, shape.heads // 2)
+    usual = {tile for heads in counts for tile in list_tiles("hopper", heads, shape.dtype, shape.packed)}
+    return usual | {
+        tile._replace(**change)
+        for tile in list_tiles("hopper", shape.heads, shape.dtype, shape.packed)
+        for change in (
+            {"steady": not tile.steady},
+            {"fetches_first": not tile.fetches_first},
+            {"stages": tile.stages + 1},
+            {"part_width": tile.part_width * 2},
+        )
+    }
 
 
 def compile_ahead(shape, tile):
@@ -73,7 +62,7 @@ def main(*patterns):
     print(*(f"{kind} {tuple(tile)}: {error}" for (kind, tile), error in errors.items() if error), sep="\n")
     for name, shape in shapes.items():
         call, times = shape.call(DEVICE), {}
-        expected = list_launch.attend(call, TILES[0])
+        expected = list_launch.attend(call)
         splitting = (
             [(1, 64)] if shape.rows > 256 else product((1, 2), (32, 64, 128) if shape.rows == 1 else (64,))
         )
@@ -81,7 +70,7 @@ def main(*patterns):
             if not errors[kinds[name], tile]:
                 tile = tile._replace(programs_per_unit=programs, split_keys=keys)
                 is_right = (list_launch.attend(call, tile) - expected).abs().max() < 0.03
-                times[" ".join(str(int(each)) for each in tile[:11]) + " WRONG" * (not is_right)] = (
+                times[" ".join(str(int(each)) for each in tile[:-1]) + " WRONG" * (not is_right)] = (
                     microseconds(call, tile)
                 )
         print(name, *(f"[{tile}] {times[tile]:.1f}" for tile in sorted(times, key=times.get)), flush=True)

@@ -6,6 +6,7 @@ import torch
 
 from vllm_attn_plugin.checks.latent_cases import LATENT_CASES
 from vllm_attn_plugin.kernels.latent import in_torch, list_launch
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed
 from vllm_attn_plugin.kernels.latent.formats import CacheFormat, read_vectors, write_vectors
 from vllm_attn_plugin.kernels.latent.list_tiles import ListTile
 from vllm_attn_plugin.visibility.latent import LatentRule
@@ -43,6 +44,17 @@ def test_one_key_fewer_fails(case, device):
         return in_torch.attend(replace(call, sources=(shorter, *others)))
 
     assert case.error(attend, torch.float32, device) > 10
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_list_needs_no_length_and_a_slot_outside_the_cache_is_padding(name, device):
+    random = torch.Generator().manual_seed(0)
+    cache, query = (torch.randn(*size, 32, generator=random).to(device) for size in ((2, 16), (3, 4)))
+    slots = torch.full((3, 2500), -1, dtype=torch.int32, device=device)
+    slots[0, :3], slots[1, 2499], slots[2, 70] = torch.tensor([31, 32, 2**31 - 1]), 5, 32
+    out = KERNELS[name](LatentCall(query, (Listed(cache, slots),), 1.0, 32))
+    expected = torch.stack([cache[1, 15], cache[0, 5], 0 * cache[0, 0]])
+    torch.testing.assert_close(out, expected[:, None].expand_as(out))
 
 
 def test_the_rule():

@@ -1,4 +1,4 @@
-"""Each tile that a card is given, interpreted in float32, with every address checked."""
+"""Each tile that a card is given: interpreted with every address checked, and compiled on the card."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,8 +11,6 @@ from vllm_attn_plugin.checks.latent_cases import LATENT_CASES
 from vllm_attn_plugin.kernels.latent import list_launch
 from vllm_attn_plugin.kernels.latent.list_tiles import list_tiles
 from vllm_attn_plugin.kernels.triton import tuning
-
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 LAYERS = (
     ("hopper", "intel", "unmeasured"),
@@ -33,9 +31,34 @@ CASES = {
 }
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("tile", TILES)
 def test_results_and_addresses(tile, case, device, monkeypatch):
     # Enough compute units that each list is split.
     monkeypatch.setattr(tuning, "card_of", lambda device: tuning.Card("interpreter", 8))
     assert CASES[case].error(partial(list_launch.attend, tile=TILES[tile]), torch.float32, device) < 1
+
+
+COMPILED = (
+    "a range",
+    "an fp8 range",
+    "a list",
+    "a packed list",
+    "chosen groups",
+    "packed groups",
+    "huge scores",
+)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(
+    "case", [each for each in LATENT_CASES if each.name in COMPILED], ids=lambda case: case.name
+)
+@pytest.mark.parametrize("heads", LAYERS[1])
+@pytest.mark.parametrize("dtype", LAYERS[2], ids=str)
+def test_each_program_as_it_is_compiled(case, heads, dtype, device):
+    """A step picks one tile, and a compiler can build another wrongly."""
+    is_fp8, case = case.fp8 or bool(case.form.value), replace(case, heads=heads)
+    for tile in set(list_tiles(tuning.card_of(device).family, heads, dtype, is_fp8)):
+        assert case.error(partial(list_launch.attend, tile=tile), dtype, device) < 1, tile

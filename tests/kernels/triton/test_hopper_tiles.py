@@ -30,7 +30,7 @@ def hopper(monkeypatch, retile):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize(("head_size", "block_size"), [(64, 64), (128, 16), (256, 64)])
+@pytest.mark.parametrize(("head_size", "block_size"), [(64, 64), (128, 16), (136, 64), (200, 64), (256, 64)])
 def test_results_and_addresses(hopper, device, batch, head_size, block_size):
     case = Case("", BATCHES[batch], heads=2, kv_heads=1, head_size=head_size, block_size=block_size)
     assert check(case, get_kernel("triton"), torch.float32, device) is None

@@ -7,7 +7,7 @@ from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
 
 from vllm_attn_plugin.engine.backend.latent import TorchLatentBackend
-from vllm_attn_plugin.kernels.latent.call import LatentCall, listed, slots_of
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, slots_of
 from vllm_attn_plugin.kernels.latent.choice import best, index_scores
 from vllm_attn_plugin.kernels.latent.formats import read_vectors, write_vectors
 from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
@@ -122,7 +122,7 @@ class InTorch:
         sources = []
         for owner, numbers in lists:
             step, cache = step_of(owner), owner.kv_cache
-            sources.append(listed(cache, slots_of(numbers, step.block_table[step.sequences], cache.shape[1])))
+            sources.append(Listed(cache, slots_of(numbers, step.block_table[step.sequences], cache.shape[1])))
         call = LatentCall(query, tuple(sources), self.scale, self.head_dim, self.attn_sink.detach())
         out.copy_(latent_kernel(self.kernel)(call))
 

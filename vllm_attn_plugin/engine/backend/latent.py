@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 
 from vllm_attn_plugin.engine.backend_names import backend_name
 from vllm_attn_plugin.engine.unknown_options import STEP_FIELDS, refuse_fields
-from vllm_attn_plugin.kernels.latent.call import LatentCall, Paged, listed, slots_of
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged, slots_of
 from vllm_attn_plugin.kernels.latent.formats import write_vectors
 from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
 from vllm_attn_plugin.kernels.shape import FLOAT_DTYPES
@@ -147,7 +147,7 @@ class LatentImpl(MLAAttentionImpl):
         if self.topk_indices_buffer is not None:
             chosen = self.topk_indices_buffer[: len(step.lengths)]
             chosen = chosen.where(chosen < step.lengths[:, None], -1)
-            source = listed(cache, slots_of(chosen, step.block_table[step.sequences], cache.shape[1]))
+            source = Listed(cache, slots_of(chosen, step.block_table[step.sequences], cache.shape[1]))
         cache_scale = layer._k_scale_float if self._has_plain_fp8 else 1.0
         return self.attend(
             LatentCall(query, (source,), self.scale, self.kv_lora_rank, None, cache_scale)

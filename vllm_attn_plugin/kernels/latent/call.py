@@ -7,7 +7,7 @@ import torch
 
 
 class Listed(NamedTuple):
-    """Each row sees the first `lengths[row]` of its `slots`. Any of those may be -1, which is padding."""
+    """Each row sees the first `lengths[row]` of its `slots`. One outside the cache, like -1, is padding."""
 
     cache: torch.Tensor
     slots: torch.Tensor  # `[rows, most]`, int32
@@ -44,9 +44,3 @@ def slots_of(positions: torch.Tensor, tables: torch.Tensor, block_size: int) -> 
     """The slots of `[rows, most]` positions, given each row's block table. A position of -1 stays -1."""
     blocks = tables.gather(1, (positions.long() // block_size).clamp(0, tables.shape[1] - 1))
     return (blocks * block_size + positions % block_size).where(positions >= 0, -1).int()
-
-
-def listed(cache: torch.Tensor, slots: torch.Tensor) -> Listed:
-    """`slots`, with lengths that spare a kernel the padding at each list's end."""
-    counts = torch.arange(1, slots.shape[1] + 1, dtype=torch.int32, device=slots.device)
-    return Listed(cache, slots, (counts * (slots >= 0)).amax(1))

@@ -47,13 +47,21 @@ def _ranges(source: Paged, heads: int) -> Iterator[Piece]:
 
 
 def _lists(sources: list[Listed], query: torch.Tensor) -> Iterator[Piece]:
-    widths = [each.slots.shape[1] if each.lengths is None else int(each.lengths.max()) for each in sources]
+    widths = list(map(_longest, sources))
     step = max(MOST_VALUES // max(sum(widths) * query.shape[2], 1), 1)
     for first in range(0, len(query) if sum(widths) else 0, step):
         rows, vectors, seen = slice(first, min(first + step, len(query))), [], []
         for (cache, slots, lengths), width in zip(sources, widths, strict=True):
-            seen.append((own := slots[rows, :width]) >= 0)
+            own = slots[rows, :width]
+            seen.append((own >= 0) & (own < cache.shape[:2].numel()))
             if lengths is not None:
                 seen[-1] &= torch.arange(own.shape[1], device=own.device) < lengths[rows, None]
             vectors.append(read_vectors(cache, own.where(seen[-1], 0)).masked_fill_(~seen[-1][..., None], 0))
         yield rows, torch.cat(vectors, 1), torch.cat(seen, 1)
+
+
+def _longest(source: Listed) -> int:
+    if source.lengths is not None:
+        return int(source.lengths.max())
+    used = (source.slots >= 0).any(0).nonzero()
+    return int(used[-1]) + 1 if len(used) else 0

@@ -1,25 +1,21 @@
 """The `triton` kernel of latent attention. It never waits for the device, so a call replays in a graph."""
 
-from functools import cache
 from math import ceil
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged
 from vllm_attn_plugin.kernels.latent.formats import CacheFormat
-from vllm_attn_plugin.kernels.latent.list_programs import attend_list, merge_splits
+from vllm_attn_plugin.kernels.latent.list_merge import MERGES, Merge
+from vllm_attn_plugin.kernels.latent.list_programs import attend_list
 from vllm_attn_plugin.kernels.latent.list_tiles import ListTile, ListTiles, list_tiles
 from vllm_attn_plugin.kernels.triton import early_launch, tuning
+from vllm_attn_plugin.kernels.triton.compiled import launcher_of
 from vllm_attn_plugin.kernels.triton.constants import Fields, padded
 
-# How many channels a merging program takes, by the most splits that it takes.
-_MERGES = {4: 512, 16: 256, 64: 64, 256: 32}
 # The channels of a body, those that share a scale, where the tail begins, and the stride of vectors.
 _PACKED = {CacheFormat.PACKED: (512, 128, 528, 656), CacheFormat.PACKED_V4: (448, 64, 448, 576)}
-
-_compiled: set[tuple] = set()
 
 
 class ListShape(NamedTuple):
@@ -29,100 +25,126 @@ class ListShape(NamedTuple):
     width: int
     value_size: int
     form: CacheFormat
+    is_fp8: bool
     vector_stride: int
     is_flat: bool  # no gap lies between one page's vectors and the next's
     paged: bool
     pages: tuple[int, ...]  # the block size of each source
+
+    @classmethod
+    def of(cls, call: LatentCall) -> "ListShape":
+        parts, cache = call.query_parts, call.sources[0].cache
+        form, (page_stride, vector_stride, _) = CacheFormat.of(cache), cache.stride()
+        return cls(
+            parts[0].shape[1],
+            sum(part.shape[2] for part in parts),
+            call.value_size,
+            form,
+            cache.element_size() == 1,
+            vector_stride,
+            page_stride == cache.shape[1] * vector_stride and form is not CacheFormat.PACKED_V4,
+            isinstance(call.sources[0], Paged),
+            tuple(source.cache.shape[1] for source in call.sources),
+        )
 
 
 class ListConstants(Fields):
     """The fields of a `ListShape` and a `ListTile`, and what follows from them."""
 
 
+class ListPrograms:
+    """Each program that a layer's steps could need, compiled at once so that no later step stalls."""
+
+    def __init__(self, call: LatentCall, arguments: tuple, tile: ListTile | None) -> None:
+        first, shape = call.query_parts[0], ListShape.of(call)
+        family, self.units = tuning.card_of(first.device)
+        self.tiles = list_tiles(family, shape.heads, first.dtype, shape.is_fp8)
+        if tile:
+            self.tiles = ListTiles(*[tile] * len(self.tiles))
+        buffers = (*[first.new_empty(1, 1, call.value_size)] * 2, first.new_empty(1, dtype=torch.float32))
+        self._by_tile = {}
+        for each in set(self.tiles):
+            constants: Any = _constants(shape, each, family)
+            launcher = launcher_of(attend_list, (*buffers, *arguments, constants), _options(each, family))
+            self._by_tile[each] = launcher, constants
+        most_splits = max(each.most_splits for each in self.tiles)
+        self._merges = {
+            most: Merge.of(most, buffers, family == "hopper") for most in MERGES if most <= most_splits
+        }
+
+    def run(self, out: torch.Tensor, arguments: tuple, most_keys: int) -> None:
+        rows, heads, _ = out.shape
+        tile = self.tiles.pick(rows, heads, most_keys, self.units)
+        launcher, constants = self._by_tile[tile]
+        programs = rows * constants.head_tiles * constants.slices
+        splits = tile.splits(programs, most_keys, self.units)
+        # In the output's dtype, which at most doubles its rounding error and halves the traffic.
+        partials = out.new_empty(out.numel() * splits) if splits > 1 else out
+        buffers = (out, partials, out.new_empty(rows * heads * splits, dtype=torch.float32))
+        launcher[programs, splits, 1](*buffers, *arguments, constants)
+        if splits > 1:
+            merge = self._merges[1 << (splits - 1).bit_length()]
+            merge.launcher[rows * heads, merge.slices, 1](*buffers, splits, *merge.constants)
+
+
+_programs: dict[tuple, ListPrograms] = {}
+
+
 def attend(call: LatentCall, tile: ListTile | None = None) -> torch.Tensor:
     """`tile` replaces the device's own, to tune or to test."""
-    first, cache = call.query_parts[0], call.sources[0].cache
-    (rows, heads, _), card = first.shape, tuning.card_of(first.device)
-    out = first.new_empty(rows, heads, call.value_size)
-    if not rows:
+    first = call.query_parts[0]
+    out = first.new_empty(*first.shape[:2], call.value_size)
+    if not out.numel():
         return out
-    shape = ListShape(
-        heads,
-        sum(part.shape[2] for part in call.query_parts),
-        call.value_size,
-        CacheFormat.of(cache),
-        cache.stride(1),
-        cache.stride(0) == cache.shape[1] * cache.stride(1) and cache.shape[2] != CacheFormat.PACKED_V4.value,
-        isinstance(call.sources[0], Paged),
-        tuple(source.cache.shape[1] for source in call.sources),
-    )
-    tiles = list_tiles(card.family, heads, first.dtype, cache.element_size() == 1)
-    tiles = ListTiles(*[tile] * 4) if tile else tiles
-    most = sum(map(_most_keys, call.sources))
-    tile = tiles.pick(rows, heads, most, card.compute_units)
-    constants: Any = _constants(shape, tile, card.family)
-    programs = rows * constants.head_tiles * constants.slices
-    splits = min(
-        card.compute_units * tile.programs_per_unit // programs, most // tile.split_keys, tile.most_splits
-    )
-    splits = max(splits, 1)
-    # In the output's dtype, which at most doubles its rounding error and halves the traffic.
-    partials = out.new_empty(out.numel() * splits) if splits > 1 else out
-    log_totals = out.new_empty(rows * heads * splits if splits > 1 else 4, dtype=torch.float32)
-    arguments = (out, partials, log_totals, *_arguments(call, constants.body))
-
-    signature = (shape, tiles, first.device, first.dtype, cache.dtype, *(each is None for each in arguments))
-    if signature not in _compiled and isinstance(attend_list, triton.JITFunction):
-        _compile_all(arguments, shape, tiles, card.family)
-        _compiled.add(signature)
-    attend_list[programs, splits](*arguments, constants, **_options(tile, card.family))
-    if splits > 1:
-        most_splits = next(each for each in _MERGES if splits <= each)
-        grid = (rows * heads, ceil(call.value_size / _MERGES[most_splits]))
-        merge_splits[grid](*arguments[:3], splits, **_merge_options(shape, most_splits, card.family))
+    shape = ListShape.of(call)
+    arguments, traits = _arguments(call, _PACKED[shape.form][0] if shape.form in _PACKED else call.value_size)
+    if (programs := _programs.get(signature := (shape, tile, first.device, traits))) is None:
+        programs = _programs[signature] = ListPrograms(call, arguments, tile)
+    programs.run(out, arguments, sum(map(_most_keys, call.sources)))
     return out
 
 
-def _compile_all(arguments: tuple, shape: ListShape, tiles: ListTiles, family: str) -> None:
-    """Compile and load each program that a later step could need, so that none stalls."""
-    programs = [
-        attend_list.warmup(*arguments, _constants(shape, tile, family), grid=(1,), **_options(tile, family))
-        for tile in set(tiles)
-    ]
-    programs += [
-        merge_splits.warmup(*arguments[:3], 2, grid=(1,), **_merge_options(shape, most, family))
-        for most in _MERGES
-        if most <= max(tile.most_splits for tile in tiles)
-    ]
-    for program in programs:
-        program[1, 1, 1]  # launches nothing
-
-
-def _arguments(call: LatentCall, body: int) -> tuple:
+def _arguments(call: LatentCall, body: int) -> tuple[tuple, tuple]:
+    """Those of `attend_list` after its buffers, and all of them that Triton would choose a program by."""
     parts = call.query_parts
     if parts[0].shape[2] != body:
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
-        parts = (whole[..., :body], whole[..., body:])
-    parts = (parts[0], parts[-1] if parts[-1].shape[2] else parts[0])
-    parts = tuple(part if part.stride(2) == 1 else part.contiguous() for part in parts)
-    sources = [
-        (each.cache, each.cache.stride(0), each[1], each[1].stride(0), each.lengths, _most_keys(each))
-        for each in call.sources
-    ]
-    return (
-        *(value for part in parts for value in (part, *part.stride()[:2])),
-        *sources[0],
-        *(sources[1] if len(sources) > 1 else [None] * 6),
-        getattr(call.sources[0], "sequences", None),
-        *(call.sinks, float(call.scale), float(call.cache_scale)),
-    )
+        parts = whole.split_with_sizes((body, whole.shape[2] - body), 2)
+    arguments: list[Any] = []
+    traits: list[Any] = []
+    for part in (parts[0], parts[-1] if parts[-1].shape[2] else parts[0]):
+        part = part if part.stride(2) == 1 else part.contiguous()
+        arguments += part, *(strides := part.stride()[:2])
+        traits += part.dtype, part.data_ptr() % 16, *map(_kind_of, strides)
+    for source in call.sources:
+        cache, lists, lengths = source[:3]
+        slots = min(cache.shape[0] * cache.shape[1], 2**31 - 1)
+        arguments += cache, cache.stride(0), slots, lists, lists.stride(0), lengths, _most_keys(source)
+        traits += (
+            cache.dtype,
+            cache.data_ptr() % 16,
+            _kind_of(cache.stride(0)),
+            lists.dtype,
+            _dtype_of(lengths),
+        )
+    sequences = getattr(call.sources[0], "sequences", None)
+    arguments += [None] * 7 * (2 - len(call.sources))
+    arguments += sequences, call.sinks, float(call.scale), float(call.cache_scale)
+    return tuple(arguments), (*traits, _dtype_of(sequences), _dtype_of(call.sinks))
+
+
+def _kind_of(stride: int) -> tuple[bool, bool, bool]:
+    return stride == 1, stride % 16 == 0, stride < 2**31
+
+
+def _dtype_of(tensor: torch.Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
 
 
 def _most_keys(source: Paged | Listed) -> int:
     return source[1].shape[1] * (source.cache.shape[1] if isinstance(source, Paged) else 1)
 
 
-@cache
 def _constants(shape: ListShape, tile: ListTile, family: str) -> ListConstants:
     plain = (shape.value_size, 0, shape.value_size, shape.vector_stride)
     body, scaled_width, tail_offset, vector_stride = _PACKED.get(shape.form, plain)
@@ -152,6 +174,9 @@ def _constants(shape: ListShape, tile: ListTile, family: str) -> ListConstants:
         steady=tile.steady,
         keys_lead=tile.keys_lead,
         unchained=tile.unchained,
+        fetches_first=tile.fetches_first,
+        widens_once=shape.is_fp8 and family == "hopper" and tile.step_width == 0,
+        scanned=512 * tile.warps,
         launches_early=family == "hopper",
     )
 
@@ -160,10 +185,3 @@ def _options(tile: ListTile, family: str) -> dict[str, Any]:
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
     options |= {"grf_mode": tile.grf_mode} if tile.grf_mode else {}
     return options | (early_launch.OPTIONS if family == "hopper" else {})
-
-
-def _merge_options(shape: ListShape, most_splits: int, family: str) -> dict[str, Any]:
-    sizes = {"SIZE": shape.value_size, "SPLITS": most_splits, "WIDTH": _MERGES[most_splits]}
-    return (
-        sizes | {"LAUNCHES_EARLY": family == "hopper"} | (early_launch.OPTIONS if family == "hopper" else {})
-    )

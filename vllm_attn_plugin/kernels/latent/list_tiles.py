@@ -14,15 +14,22 @@ class ListTile(NamedTuple):
     stages: int
     programs_per_unit: int = 1  # a list is split until there are this many programs for each compute unit
     split_keys: int = 64  # the fewest keys in a split
-    most_splits: int = 64  # one of `list_launch._MERGES`
+    most_splits: int = 64  # one of `list_merge.MERGES`
     # Keys are the rows of each product. Hopper's fastest instructions need 64 rows, but only 8 columns.
     keys_lead: bool = False
-    unchained: bool = False  # see `list_programs.attend_list`
+    unchained: bool = False  # see `list_programs._add_tile`
+    fetches_first: bool = False  # see `list_programs._fold`
     part_width: int = 512  # the most channels in one product. Narrow parts share the work on their addresses
     # For few registers: score this many channels at a time, and give each program one part of the values.
     step_width: int = 0
     steady: bool = False  # see `list_programs._fold`. float16 weights would overflow
     grf_mode: str | None = None  # the registers of a thread; Intel only
+
+    def splits(self, programs: int, keys: int, units: int) -> int:
+        """The fewest that give each split as few tiles as the device allows."""
+        most = min(units * self.programs_per_unit // programs, keys // self.split_keys, self.most_splits)
+        tiles = max(ceil(keys / self.keys), 1)
+        return ceil(tiles / ceil(tiles / max(most, 1)))
 
 
 class ListTiles(NamedTuple):
@@ -35,7 +42,7 @@ class ListTiles(NamedTuple):
         if rows * ceil(heads / self.many.heads) >= 2 * units:
             return self.many
         tiles_per_unit = rows * ceil(heads / 64) * ceil(keys / 64) / units
-        return self.few if tiles_per_unit < 1 else self.some if tiles_per_unit < 6 else self.long
+        return self.few if tiles_per_unit < 1 else self.some if tiles_per_unit < 12 else self.long
 
 
 _INTERPRETER = ListTile(16, 64, 1, 1)
@@ -46,24 +53,26 @@ INTEL = ListTile(16, 16, 2, 1, programs_per_unit=16, step_width=32, part_width=6
 
 
 def _hopper(heads: int, keys: int, warps: int, stages: int, **options: Any) -> ListTile:
-    return ListTile(heads, keys, warps, stages, most_splits=256, part_width=128, steady=True)._replace(
-        **options
-    )
+    usual = {"most_splits": 128, "part_width": 128, "steady": True}
+    return ListTile(heads, keys, warps, stages, **usual | options)  # type: ignore[arg-type]
 
 
-# The fastest that `tools/tune_latent.py` found.
+# The fastest that `tools/tune_latent.py` found. With one stage and leading keys, Triton 3.6 can build
+# a program that reads outside its shared memory.
 _SMALLEST = _hopper(16, 32, 4, 3, programs_per_unit=2, split_keys=32)
-_OF_16, _OF_32 = _hopper(16, 64, 4, 3, steady=False), _hopper(32, 64, 8, 3)
-_OF_64 = _hopper(64, 64, 8, 2, keys_lead=True, unchained=True)
+_BRIEF = _hopper(16, 64, 4, 2, keys_lead=True, steady=False)
+_OF_16 = _hopper(16, 64, 4, 2, keys_lead=True, fetches_first=True)
+_OF_32 = _OF_16._replace(heads=32, warps=8, unchained=True)
+_OF_64 = _OF_32._replace(heads=64)
 # By the most heads.
 _HOPPER = {
-    16: ListTiles(_SMALLEST, _OF_16, _OF_16, _hopper(16, 64, 4, 2)),
-    32: ListTiles(_SMALLEST, _OF_32, _OF_32, _hopper(32, 32, 4, 3)),
-    64: ListTiles(_SMALLEST, _OF_32, _OF_64, _OF_64),
-    inf: ListTiles(_hopper(32, 64, 4, 2, keys_lead=True, split_keys=32), _OF_64, _OF_64, _OF_64),
+    16: ListTiles(_SMALLEST._replace(steady=False), _OF_16, _OF_16, _hopper(16, 32, 2, 2, part_width=64)),
+    32: ListTiles(_SMALLEST._replace(steady=False), _OF_32, _OF_32, _OF_32),
+    64: ListTiles(_BRIEF, _OF_64._replace(part_width=256), _OF_64, _OF_64),
+    inf: ListTiles(_BRIEF._replace(heads=32), _OF_64._replace(part_width=256), _OF_64, _OF_64),
 }
 # A program widens the vectors in its registers, where the tensor cores cannot read them as a product's rows.
-_HOPPER_FP8 = {16: _SMALLEST, 32: _OF_32, inf: _OF_64._replace(keys_lead=False)}
+_HOPPER_FP8 = {16: _SMALLEST, 32: _hopper(32, 64, 8, 3), inf: _OF_64._replace(keys_lead=False)}
 
 
 @cache

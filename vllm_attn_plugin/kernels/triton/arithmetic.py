@@ -16,8 +16,8 @@ def scores_of(q, k, first_key, scoring, C: tl.constexpr):
     for part in tl.static_range(tl.constexpr(C.k.parts)):
         q_part, k_part = q[part], _widened(k[part], q[part].dtype)
         if q_part.dtype == tl.float32:  # one long chain of additions would round more than torch's product
-            q_part = q_part.reshape(C.rows, C.k.width // 16, 16).permute(1, 0, 2)
-            k_part = k_part.reshape(C.keys, C.k.width // 16, 16).permute(1, 2, 0)
+            q_part = q_part.reshape(C.rows, C.k.widths[part] // 16, 16).permute(1, 0, 2)
+            k_part = k_part.reshape(C.keys, C.k.widths[part] // 16, 16).permute(1, 2, 0)
             scores += tl.sum(tl.dot(q_part, k_part, input_precision="ieee"), 0)
         else:
             scores = tl.dot(q_part, k_part.T, scores)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from vllm_attn_plugin.kernels.lowering import Operands
 from vllm_attn_plugin.kernels.shape import FP8_DTYPES, Scoring
 from vllm_attn_plugin.kernels.triton import early_launch
 from vllm_attn_plugin.kernels.triton.constants import Constants
@@ -22,13 +23,19 @@ class Program(NamedTuple):
     constants: Constants
 
     @classmethod
-    def of(cls, tile: Tile, constants: Constants, arguments: tuple) -> "Program":
-        if not isinstance(attend_tile, triton.JITFunction):  # the interpreter compiles nothing
-            return cls(attend_tile, constants)
+    def of(cls, tile: Tile, constants: Constants, operands: Operands, arguments: tuple) -> "Program":
         options = tile.launch_options() | (early_launch.OPTIONS if constants.launches_early else {})
-        compiled = attend_tile.run(*arguments, constants, grid=None, warmup=True, **options)
-        compiled[1, 1, 1]  # loads it onto the device, and launches nothing
-        return cls(compiled, constants)
+        arguments = (*arguments, *tensor_maps(operands, constants), constants)
+        return cls(launcher_of(attend_tile, arguments, options), constants)
+
+
+def launcher_of(function: Any, arguments: tuple, options: dict[str, Any]) -> Any:
+    """`function`, compiled and loaded for arguments like these. Its grid must have three axes."""
+    if not isinstance(function, triton.JITFunction):  # the interpreter compiles nothing
+        return function
+    compiled = function.run(*arguments, grid=None, warmup=True, **options)
+    compiled[1, 1, 1]  # loads it onto the device, and launches nothing
+    return compiled
 
 
 def device_scales(scoring: Scoring, cache: torch.Tensor) -> tuple:
@@ -42,3 +49,21 @@ def device_scales(scoring: Scoring, cache: torch.Tensor) -> tuple:
         return 1, *scoring.device_scales
     unused = torch.empty(0, dtype=torch.float32, device=cache.device)
     return 0, unused, unused
+
+
+def tensor_maps(operands: Operands, constants: Constants) -> tuple:
+    """The arguments through which Hopper's copy engine reads the keys and the values."""
+    if not constants.tensor_maps:
+        return None, None
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    caches = [cache if constants.page else cache[None] for cache in (operands.key, operands.value)]
+    return tuple(
+        TensorDescriptor(
+            cache,
+            [max(size, 1) for size in cache.shape],
+            cache.stride(),
+            [1, constants.keys, 1, head.widths[0]],
+        )
+        for cache, head in zip(caches, (constants.k, constants.v), strict=True)
+    )

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
@@ -39,7 +40,8 @@ class Head(Fields):
     size: int
     padded: int  # to a power of two
     parts: int
-    width: int  # of a part
+    widths: tuple[int, ...]  # of the parts
+    starts: tuple[int, ...]
     stride: int  # from one key to the next. It is 0 for packed keys, whose stride is an argument
     dim_stride: int
 
@@ -64,6 +66,7 @@ class Constants(Fields):
     band: int
     steady: bool
     lags: bool
+    tensor_maps: bool
     masks_all: bool
     half_query: bool  # compute in float16, to which fp8 widens in a fraction of the instructions
     idle_programs: int
@@ -80,9 +83,8 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     v = _head(layer.value_size, variant.value_strides, layer, tile)
     # A descriptor covers keys of one page, whose elements are adjacent.
     keys_in_page = math.gcd(tile.keys, page)
-    descriptors = (
-        tile.descriptors and variant.aligned and k.dim_stride == v.dim_stride == 1 and keys_in_page >= 16
-    )
+    is_regular = variant.aligned and k.dim_stride == v.dim_stride == 1
+    descriptors = tile.descriptors and is_regular and keys_in_page >= 16
     keys = keys_in_page if descriptors else tile.keys
     longest_stride = max(*variant.key_strides, *variant.value_strides)
     merged = max(tile.merged_per_thread * 32 * tile.warps // v.padded, 1)
@@ -90,6 +92,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
     wanted_rows = triton.next_power_of_2(layer.group) if tile.rows < 64 else tile.rows
     merged_rows = min(tile.rows, wanted_rows, max(merged // 2, 1))
     steady = tile.steady and layer.dtype != torch.float16  # float16 weights would overflow at 2**16
+    tensor_maps = tile.tensor_maps and steady and is_regular and page % keys == 0
     return Constants.of(
         kv_heads=layer.num_kv_heads,
         group=layer.group,
@@ -110,6 +113,7 @@ def constants_for(layer: LayerShape, tile: Tile, variant: Variant) -> Constants:
         band=math.gcd(layer.num_kv_heads, tile.band),
         steady=steady,
         lags=tile.lags and steady and page % keys == 0,  # a page per key needs too many registers
+        tensor_maps=tensor_maps,
         masks_all=tile.masks_all,
         half_query=layer.kv_dtype.itemsize == 1 and layer.dtype == torch.bfloat16 and not tile.steady,
         idle_programs=tuning.IDLE_PROGRAMS,
@@ -125,12 +129,26 @@ def padded(head_size: int) -> int:
 
 
 def _head(size: int, strides: tuple[int, int], layer: LayerShape, tile: Tile) -> Head:
+    widths = part_widths(size, tile)
+    return Head.of(
+        size=size,
+        padded=padded(size),
+        parts=len(widths),
+        widths=widths,
+        starts=tuple(accumulate(widths[:-1], initial=0)),
+        stride=strides[0] * layer.paged,
+        dim_stride=strides[1],
+    )
+
+
+def part_widths(size: int, tile: Tile) -> tuple[int, ...]:
+    """Powers of two that cover a head. Padding 72 to 128 in one part would nearly double the work."""
     whole = padded(size)
-    # Tiles are powers of two, and padding 192 to 256 would waste a quarter of the work.
+    if tile.unequal_parts:
+        totals = range(math.ceil(size / 16) * 16, whole + 1, 16)
+        total = next(each for each in totals if each.bit_count() <= tile.unequal_parts)
+        return tuple(1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1)
     parts, width = (3, whole // 4) if 128 < size <= whole * 3 // 4 else (1, whole)
     if width > tile.part_width:
         parts, width = math.ceil(size / tile.part_width), tile.part_width
-    stride, dim_stride = strides
-    return Head.of(
-        size=size, padded=whole, parts=parts, width=width, stride=stride * layer.paged, dim_stride=dim_stride
-    )
+    return (width,) * parts

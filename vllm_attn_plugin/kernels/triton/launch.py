@@ -13,7 +13,7 @@ from vllm_attn_plugin.kernels.shape import LayerShape
 from vllm_attn_plugin.kernels.transfer import is_capturing, to_device_together
 from vllm_attn_plugin.kernels.triton import tuning
 from vllm_attn_plugin.kernels.triton.any_lengths import schedule_any_lengths
-from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales
+from vllm_attn_plugin.kernels.triton.compiled import Program, device_scales, tensor_maps
 from vllm_attn_plugin.kernels.triton.constants import Variant, constants_for, padded
 from vllm_attn_plugin.kernels.triton.schedule import Grid, schedule
 from vllm_attn_plugin.kernels.triton.tile import Tile
@@ -148,7 +148,9 @@ class Launches(Lowering):
                 programs = _programs[signature] = self._compiled(operands, arguments)
             launcher, constants = programs[tile]
             bands = layer.num_kv_heads // constants.band
-            launcher[grid.items * constants.band, grid.splits, bands](*arguments, constants, **on_stream)
+            launcher[grid.items * constants.band, grid.splits, bands](
+                *arguments, *tensor_maps(operands, constants), constants, **on_stream
+            )
 
     def _compiled(self, operands: Operands, arguments: tuple) -> dict[Tile, Program]:
         key, value = operands.key, operands.value
@@ -169,7 +171,10 @@ class Launches(Lowering):
             strides_of_8=gcd(16, *(stride for each in operands[:4] for stride in each.stride()[:-1])) == 8,
         )
         tiles = tuning.tiles_for(self.layer)
-        return {tile: Program.of(tile, constants_for(self.layer, tile, variant), arguments) for tile in tiles}
+        return {
+            tile: Program.of(tile, constants_for(self.layer, tile, variant), operands, arguments)
+            for tile in tiles
+        }
 
 
 def _table_and_row(block_table: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -42,25 +42,35 @@ def load_tile(cache, pages, first_key, key_end, wanted, H: tl.constexpr, C: tl.c
     parts = ()
     if C.descriptors:
         count = C.keys if wanted is None else tl.minimum(key_end - first_key, C.keys)
-        descriptor = tl.make_tensor_descriptor(address, [count, H.size], [stride, 1], [C.keys, H.width])
+        descriptor = tl.make_tensor_descriptor(address, [count, H.size], [stride, 1], [C.keys, H.widths[0]])
         for part in tl.static_range(tl.constexpr(H.parts)):
-            tile = descriptor.load([0, part * H.width])
+            tile = descriptor.load([0, H.starts[part]])
             parts += (tile if wanted is None else tl.where(wanted[:, None], tile, tl.zeros_like(tile)),)
     else:
         for part in tl.static_range(tl.constexpr(H.parts)):
-            parts += (_gather(address, slots, stride, wanted, part * H.width, H, C),)
+            parts += (_gather(address, slots, stride, wanted, part, H, C),)
     return parts
 
 
 @triton.jit
-def _gather(address, slots, stride, wanted, FIRST: tl.constexpr, H: tl.constexpr, C: tl.constexpr):
-    dims = FIRST + tl.arange(0, H.width)[None, :]
+def load_mapped(tensor_map, page, slot, head, H: tl.constexpr, C: tl.constexpr):
+    """A whole tile, through a tensor map of `[pages, slots, heads, size]`. Its padding comes as zeros."""
+    parts = ()
+    for part in tl.static_range(tl.constexpr(H.parts)):
+        tile = tensor_map.load([page.to(tl.int32), slot.to(tl.int32), head.to(tl.int32), H.starts[part]])
+        parts += (tile.reshape(C.keys, H.widths[part]),)
+    return parts
+
+
+@triton.jit
+def _gather(address, slots, stride, wanted, PART: tl.constexpr, H: tl.constexpr, C: tl.constexpr):
+    dims = H.starts[PART] + tl.arange(0, H.widths[PART])[None, :]
     if C.wide_offsets:
         slots, dims = slots.to(tl.int64), dims.to(tl.int64)
     pointers = address + (slots[:, None] * stride + dims * H.dim_stride)
     if wanted is not None:
         tile = tl.load(pointers, mask=wanted[:, None] & (dims < H.size), other=0.0)
-    elif H.size < FIRST + H.width:
+    elif H.size < H.starts[PART] + H.widths[PART]:
         tile = tl.load(pointers, mask=dims < H.size, other=0.0)
     else:
         tile = tl.load(pointers)

@@ -11,7 +11,13 @@ from vllm_attn_plugin.kernels.triton.early_launch import await_earlier_launches
 from vllm_attn_plugin.kernels.triton.placement import bounds, locate, share_of_keys
 from vllm_attn_plugin.kernels.triton.rows import live_rows, load_query, store_result, tokens_and_heads
 from vllm_attn_plugin.kernels.triton.splits import contribute
-from vllm_attn_plugin.kernels.triton.tile_loops import lagging_tiles, masked_tiles, overflowed, whole_tiles
+from vllm_attn_plugin.kernels.triton.tile_loops import (
+    lagging_tiles,
+    mapped_tiles,
+    masked_tiles,
+    overflowed,
+    whole_tiles,
+)
 
 # Arguments that change from batch to batch or from layer to layer, and so must not cause a recompilation.
 _PLACEMENT = ["out_rows", "query_starts", "work", "uniform_query_len", "arrivals"]
@@ -26,7 +32,7 @@ def attend_tile(
     out_rows, query_starts, work, uniform_query_len, partials, arrivals,
     keys, table, table_row, causal, causals, window, windows, prefix, prefixes, spans, span_rows,
     scale, softcap, sinks, alibi_slopes, k_scale, v_scale, scales_on_device, device_k_scale, device_v_scale,
-    C: tl.constexpr,
+    key_map, value_map, C: tl.constexpr,
 ):  # fmt: skip
     """Attention for one tile of rows, over its share of the keys.
 
@@ -74,7 +80,11 @@ def attend_tile(
     if not C.masks_all:
         _, _, first_whole, whole, _, gap = order
         begin, end = (first_whole + gap) * C.keys, (first_whole + gap + whole) * C.keys
-        if not C.lags:
+        if C.tensor_maps:
+            if whole > 0:
+                maps = (key_map, value_map, source[2], key_start, place[1])
+                state = mapped_tiles(state, q, maps, scoring, begin, end, C)
+        elif not C.lags:
             state = whole_tiles(state, q, source, scoring, begin, end, C)
         elif whole > 0:
             state = lagging_tiles(state, q, source, scoring, begin, end, C)
@@ -96,7 +106,7 @@ def attend_tile(
         result = scaled(result, tl.full([C.rows], v_scale, tl.float32), C)
     if tiles <= share:
         for part in tl.static_range(tl.constexpr(C.v.parts)):
-            dims = part * C.v.width + tl.arange(0, C.v.width)
+            dims = C.v.starts[part] + tl.arange(0, C.v.widths[part])
             store_result(target, result[part], tl.arange(0, C.rows), dims, place, C)
     else:
         contribute(target, result, top + tl.log2(total), partials, arrivals, tl.cdiv(tiles, share), place, C)
@@ -116,6 +126,6 @@ def _empty_state(sinks, heads, C: tl.constexpr):
         top = tl.maximum(top, sink)
         total = tl.exp2(sink - top)
     acc = ()
-    for _ in tl.static_range(tl.constexpr(C.v.parts)):
-        acc += (tl.full([C.rows, C.v.width], 0, tl.float32),)
+    for part in tl.static_range(tl.constexpr(C.v.parts)):
+        acc += (tl.full([C.rows, C.v.widths[part]], 0, tl.float32),)
     return acc, top, total

@@ -36,7 +36,7 @@ def elements(tensor, rows, dims, place, SIZE: tl.constexpr, C: tl.constexpr):
 def load_query(query, place, C: tl.constexpr):
     parts = ()
     for part in tl.static_range(tl.constexpr(C.k.parts)):
-        dims = part * C.k.width + tl.arange(0, C.k.width)
+        dims = C.k.starts[part] + tl.arange(0, C.k.widths[part])
         pointers, exists = elements(query, tl.arange(0, C.rows), dims, place, C.k.size, C)
         parts += (tl.load(pointers, mask=exists, other=0.0),)
     return parts

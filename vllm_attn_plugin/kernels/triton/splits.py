@@ -23,7 +23,7 @@ def contribute(out, result, log_total, partials, arrivals, used, place, C: tl.co
     rows, live = tl.arange(0, C.rows), live_rows(place, C)
     slots = first + tl.program_id(1) * C.rows + rows
     for part in tl.static_range(tl.constexpr(C.v.parts)):
-        dims = part * C.v.width + tl.arange(0, C.v.width)
+        dims = C.v.starts[part] + tl.arange(0, C.v.widths[part])
         tl.store(partials + slots[:, None] * C.v.padded + dims, result[part], mask=(rows < live)[:, None])
     tl.store(log_totals + slots, log_total, mask=rows < live)
     tl.debug_barrier()  # one thread counts for the program, once all have stored

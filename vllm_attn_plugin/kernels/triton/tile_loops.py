@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from vllm_attn_plugin.kernels.triton.arithmetic import add_values, raise_top, scores_of
-from vllm_attn_plugin.kernels.triton.loads import load_tile, pages_of
+from vllm_attn_plugin.kernels.triton.loads import load_mapped, load_tile, pages_of
 
 # A steady reference score starts this many bits above the best score so far, since the final best can only be
 # higher. That puts float32's lower exponents to use, and leaves 38 bits for small weights.
@@ -112,6 +112,33 @@ def lagging_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
         sums += tl.sum(weights.reshape(C.rows, C.keys // 8, 8), 1)
     v = load_tile(value, latest, end - C.keys, end, None, V, C)
     return add_values(acc, weights.to(q[0].dtype), v, C), top, total + tl.sum(sums, 1)
+
+
+@triton.jit
+def mapped_tiles(state, q, source, scoring, begin, end, C: tl.constexpr):
+    """As a steady `whole_tiles`, fetched by Hopper's copy engine. That is as fast at any head size, where
+    threads are slow to fetch heads that straddle cache lines.
+    """
+    acc, top, total = state
+    acc, top, total = raise_top(acc, top, total, top + HEADROOM_BITS, C)
+    key_map, value_map, table, key_start, head = source
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
+    sums = tl.full([C.rows, 8], 0, tl.float32)
+    ahead = pages_of(table, begin, end, C)
+    for first_key in tl.range(begin, end, C.keys, num_stages=2):
+        page = ahead
+        ahead = pages_of(table, first_key + C.keys, end, C)
+        slot = first_key % C.page if C.page else key_start + first_key
+        k, v = load_mapped(key_map, page, slot, head, K, C), load_mapped(value_map, page, slot, head, V, C)
+        # Triton starts to fetch the next tile after the products, unless those lie in a branch at the
+        # loop's end. So this one, always taken, lets the two overlap.
+        if tl.num_programs(0) > 0:
+            scores, to_base_2 = scores_of(q, k, first_key, scoring, C)
+            weights = tl.exp2(scores * to_base_2 - top[:, None])
+            acc = add_values(acc, weights.to(q[0].dtype), v, C)
+            sums += tl.sum(weights.reshape(C.rows, C.keys // 8, 8), 1)
+    return acc, top, total + tl.sum(sums, 1)
 
 
 @triton.jit

@@ -46,6 +46,8 @@ HOPPER_FP8_TALL = {
     384: _tall(128, 64, 8, 3),
     512: _tall(128, 64, 8, 2),
 }
+# Head sizes that are no power of two, where another way is measurably faster in bfloat16.
+HOPPER_TWO_PARTS, HOPPER_TENSOR_MAPS = (*range(65, 81), *range(129, 161)), range(193, 256)
 
 MAX_SPLITS = 64
 # The shortest split grows by `Tile.split_keys[0]` each time this many more programs have work.
@@ -93,6 +95,11 @@ def _hopper_tiles(layer: LayerShape, size: int) -> Tiles:
         tall = HOPPER_FLOAT16_TALL.get(size, tall)
     elif is_fp8:
         tall = HOPPER_FP8_TALL.get(size, tall)
+    elif layer.head_size == layer.value_size:
+        tall = tall._replace(
+            unequal_parts=2 * (layer.head_size in HOPPER_TWO_PARTS),
+            tensor_maps=layer.head_size in HOPPER_TENSOR_MAPS,
+        )
     if layer.group > 32 and size <= 512:  # one token's heads fill the tensor cores' tallest product
         flat = _flat(64, 32, 4, 4, programs=1)
     elif is_fp8 and size <= 256:  # a lone warp widens keys with no barriers

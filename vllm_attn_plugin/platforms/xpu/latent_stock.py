@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged, listed
+from vllm_attn_plugin.kernels.latent.call import LatentCall, Listed, Paged
 from vllm_attn_plugin.kernels.latent.kernels import latent_kernel
 
 TimedCall = Callable[[], torch.Tensor]
@@ -110,9 +110,7 @@ def ours_as_sparse(
     block_dpe: int = 64,
     attn_sink: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, None, None]:
-    slots = indices[:, 0]
-    slots = slots.where(slots < len(kv), -1)  # as vLLM's kernel does
-    return _attend(LatentCall(q, (listed(kv, slots),), sm_scale, d_v, attn_sink)), None, None
+    return _attend(LatentCall(q, (Listed(kv, indices[:, 0]),), sm_scale, d_v, attn_sink)), None, None
 
 
 def ours_as_packed(
