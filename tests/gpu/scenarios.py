@@ -200,6 +200,18 @@ def mended_positions(folder):
     return engine.outcome(engine.converse(), greedy_gaps, model, positions=wrong)
 
 
+def mended_rows(folder):
+    """On transformers' code, Llama 4 would scale a query by its row in the step, not by its position."""
+    os.environ["VLLM_GPU_SYNC_CHECK"] = "error"
+    dense = {"num_local_experts": 2, "moe_layers": [], "intermediate_size_mlp": 128, "pad_token_id": 0}
+    build = tiny_models.tiny(
+        "Llama4ForCausalLM", **dense, no_rope_layers=[1, 0], attn_scale=0.5, floor_scale=128
+    )
+    model, engine = build(folder), Engine(folder, compilation=COMPILED, model_impl="transformers")
+    wrong = models.changed(model, folder, attn_scale=0.0)
+    return engine.outcome(engine.converse(), greedy_gaps, model, positions=wrong)
+
+
 def dynamic_encoder(folder):
     """Each sequence is rotated by its own length, in compiled graphs."""
     from vllm.config import PoolerConfig
@@ -341,6 +353,7 @@ SCENARIOS = {
     "compiled": compiled,
     "compiled_encoder": partial(encoder, compilation=COMPILED),
     "mended_positions": mended_positions,
+    "mended_rows": mended_rows,
     "dynamic_encoder": dynamic_encoder,
     "gemma4_images": partial(images, tiny_models.gemma4, "<image_soft_token>", {"image": 2, "video": 0}),
     "gemma3_images_ngram": partial(images, tiny_models.gemma3, "<start_of_image>", {"image": 2}, **NGRAM),

@@ -28,6 +28,7 @@ GRAPHS = dict.fromkeys(SCENARIOS, ("NONE FULL_DECODE_ONLY", {"uniform"})) | {
     "compiled": ("VLLM_COMPILE FULL_AND_PIECEWISE", {"uniform", "piecewise"}),
     "compiled_encoder": ("VLLM_COMPILE PIECEWISE", {"piecewise"}),
     "mended_positions": ("VLLM_COMPILE FULL_AND_PIECEWISE", {"uniform", "piecewise"}),
+    "mended_rows": ("VLLM_COMPILE FULL_AND_PIECEWISE", {"uniform", "piecewise"}),
     "dynamic_encoder": ("VLLM_COMPILE PIECEWISE", {"piecewise"}),
     "full_graphs": ("NONE FULL", {"mixed"}),
     "draft_model": ("NONE FULL_DECODE_ONLY", {"uniform", "drafter"}),

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from vllm_attn_plugin.checks.latent_cases import LATENT_CASES
-from vllm_attn_plugin.kernels.latent import list_launch
+from vllm_attn_plugin.checks.latent_shape import LatentShape
+from vllm_attn_plugin.kernels.latent import in_torch, list_launch
 from vllm_attn_plugin.kernels.latent.list_tiles import list_tiles
 from vllm_attn_plugin.kernels.triton import tuning
 
@@ -62,3 +63,21 @@ def test_each_program_as_it_is_compiled(case, heads, dtype, device):
     is_fp8, case = case.fp8 or bool(case.form.value), replace(case, heads=heads)
     for tile in set(list_tiles(tuning.card_of(device).family, heads, dtype, is_fp8)):
         assert case.error(partial(list_launch.attend, tile=tile), dtype, device) < 1, tile
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("family", ["mla", "sparse", "v4"])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_graph_replays_on_other_lists_and_lengths(family, rows, device):
+    call = LatentShape(family, rows, 2048, heads=64, context=8192).call(device)
+    list_launch.attend(call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = list_launch.attend(call)
+    _, lists, lengths = call.sources[0][:3]
+    lists.copy_(lists.flip(1))
+    if lengths is None:
+        lists[:, 70:] = -1
+    else:
+        lengths.fill_(70)
+    graph.replay()
+    torch.testing.assert_close(out, in_torch.attend(call), rtol=0, atol=0.02)
