@@ -57,8 +57,8 @@ def _hopper(heads: int, keys: int, warps: int, stages: int, **options: Any) -> L
     return ListTile(heads, keys, warps, stages, **usual | options)  # type: ignore[arg-type]
 
 
-# The fastest that `tools/tune_latent.py` found. With one stage and leading keys, Triton 3.6 can build
-# a program that reads outside its shared memory.
+# The fastest that `tools/tune_latent.py` found. With one stage and leading keys, Triton 3.6 builds
+# a wrong program, so run `tests/kernels/latent` on the card after any change.
 _SMALLEST = _hopper(16, 32, 4, 3, programs_per_unit=2, split_keys=32)
 _BRIEF = _hopper(16, 64, 4, 2, keys_lead=True, steady=False)
 _OF_16 = _hopper(16, 64, 4, 2, keys_lead=True, fetches_first=True)
