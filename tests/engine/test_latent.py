@@ -105,7 +105,9 @@ def test_the_triton_kernel(tmp_path):
 
 
 def shorter(call):
-    return replace(call, sources=(call.sources[0]._replace(lengths=call.sources[0].lengths - 1),))
+    (source,) = call.sources
+    lengths = (source.slots >= 0).sum(1) if source.lengths is None else source.lengths
+    return replace(call, sources=(source._replace(lengths=lengths - 1),))
 
 
 def wrapped(call):

@@ -10,12 +10,13 @@ from vllm_attn_plugin.kernels.triton import launch
 from vllm_attn_plugin.kernels.triton.constants import part_widths
 from vllm_attn_plugin.kernels.triton.tile import Tile
 
-# Whole tiles from the start, after a gap, and none. The last is split.
+# Whole tiles from the start, in splits, nowhere, and after a gap. The gap comes last: its keys are NaN,
+# and a tile that read them by mistake would be redone rightly.
 BATCH = (
     Visibility(70, 300, causal=False),
-    Visibility(70, 500, window=330, prefix=5),
-    Visibility(40, 40),
     Visibility(70, 1300),
+    Visibility(40, 40),
+    Visibility(70, 500, window=330, prefix=5),
 )
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 PAGES = pytest.mark.parametrize(
