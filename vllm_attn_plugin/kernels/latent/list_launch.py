@@ -14,8 +14,17 @@ from vllm_attn_plugin.kernels.triton import early_launch, tuning
 from vllm_attn_plugin.kernels.triton.compiled import launcher_of
 from vllm_attn_plugin.kernels.triton.constants import Fields, padded
 
-# The channels of a body, those that share a scale, where the tail begins, and the stride of vectors.
-_PACKED = {CacheFormat.PACKED: (512, 128, 528, 656), CacheFormat.PACKED_V4: (448, 64, 448, 576)}
+
+class _Layout(NamedTuple):
+    """How a vector lies in its cache."""
+
+    body: int  # its channels
+    scaled_width: int  # how many of them share a scale, or 0
+    tail_offset: int
+    vector_stride: int
+
+
+_PACKED = {CacheFormat.PACKED: _Layout(512, 128, 528, 656), CacheFormat.PACKED_V4: _Layout(448, 64, 448, 576)}
 
 
 class ListShape(NamedTuple):
@@ -47,6 +56,10 @@ class ListShape(NamedTuple):
             tuple(source.cache.shape[1] for source in call.sources),
         )
 
+    @property
+    def layout(self) -> _Layout:
+        return _PACKED.get(self.form) or _Layout(self.value_size, 0, self.value_size, self.vector_stride)
+
 
 class ListConstants(Fields):
     """The fields of a `ListShape` and a `ListTile`, and what follows from them."""
@@ -55,13 +68,12 @@ class ListConstants(Fields):
 class ListPrograms:
     """Each program that a layer's steps could need, compiled at once so that no later step stalls."""
 
-    def __init__(self, call: LatentCall, arguments: tuple, tile: ListTile | None) -> None:
-        first, shape = call.query_parts[0], ListShape.of(call)
-        family, self.units = tuning.card_of(first.device)
-        self.tiles = list_tiles(family, shape.heads, first.dtype, shape.is_fp8)
+    def __init__(self, shape: ListShape, out: torch.Tensor, arguments: tuple, tile: ListTile | None) -> None:
+        family, self.units = tuning.card_of(out.device)
+        self.tiles = list_tiles(family, shape.heads, out.dtype, shape.is_fp8)
         if tile:
             self.tiles = ListTiles(*[tile] * len(self.tiles))
-        buffers = (*[first.new_empty(1, 1, call.value_size)] * 2, first.new_empty(1, dtype=torch.float32))
+        buffers = (out, out, out.new_empty(1, dtype=torch.float32))
         self._by_tile = {}
         for each in set(self.tiles):
             constants: Any = _constants(shape, each, family)
@@ -97,9 +109,9 @@ def attend(call: LatentCall, tile: ListTile | None = None) -> torch.Tensor:
     if not out.numel():
         return out
     shape = ListShape.of(call)
-    arguments, traits = _arguments(call, _PACKED[shape.form][0] if shape.form in _PACKED else call.value_size)
+    arguments, traits = _arguments(call, shape.layout.body)
     if (programs := _programs.get(signature := (shape, tile, first.device, traits))) is None:
-        programs = _programs[signature] = ListPrograms(call, arguments, tile)
+        programs = _programs[signature] = ListPrograms(shape, out, arguments, tile)
     programs.run(out, arguments, sum(map(_most_keys, call.sources)))
     return out
 
@@ -146,8 +158,7 @@ def _most_keys(source: Paged | Listed) -> int:
 
 
 def _constants(shape: ListShape, tile: ListTile, family: str) -> ListConstants:
-    plain = (shape.value_size, 0, shape.value_size, shape.vector_stride)
-    body, scaled_width, tail_offset, vector_stride = _PACKED.get(shape.form, plain)
+    body, scaled_width, tail_offset, vector_stride = shape.layout
     part_width = min(tile.part_width, scaled_width or padded(body))
     return ListConstants.of(
         all_heads=shape.heads,

@@ -53,8 +53,8 @@ INTEL = ListTile(16, 16, 2, 1, programs_per_unit=16, step_width=32, part_width=6
 
 
 def _hopper(heads: int, keys: int, warps: int, stages: int, **options: Any) -> ListTile:
-    usual = {"most_splits": 128, "part_width": 128, "steady": True}
-    return ListTile(heads, keys, warps, stages, **usual | options)  # type: ignore[arg-type]
+    usual = ListTile(heads, keys, warps, stages, most_splits=128, part_width=128, steady=True)
+    return usual._replace(**options)
 
 
 # The fastest that `tools/tune_latent.py` found. With one stage and leading keys, Triton 3.6 builds
