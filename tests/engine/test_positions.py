@@ -1,7 +1,6 @@
 """Models that vLLM alone rotates wrongly match transformers, and no request can outrun the rotation."""
 
 import inspect
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import transformers
 from tests.support import tiny_models
 from tests.support.engines import TOLERANCE, engine, generate, generation_error, token_prompts
 from tests.support.pooling import embedding_errors, mean_pooling
-from tests.support.tiny_models import DECODER_SHAPE, SHAPE, tiny
+from tests.support.tiny_models import DECODER_SHAPE, DENSE_LLAMA4, LLAMA4, SHAPE, tiny
 from vllm_attn_plugin import settings
 
 pytest.importorskip("vllm")
@@ -22,9 +21,6 @@ DYNAMIC = {
 }
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
 MINISTRAL = tiny("Ministral3ForCausalLM", rope_parameters=YARN | {"llama_4_scaling_beta": 0.5})
-LLAMA4 = partial(tiny, "Llama4ForCausalLM", num_local_experts=2, no_rope_layers=[1, 0], pad_token_id=0)
-# The Transformers backend cannot load its experts.
-DENSE_LLAMA4 = partial(LLAMA4, attn_scale=0.5, moe_layers=[], intermediate_size_mlp=128)
 LATENT = {
     "kv_lora_rank": 32,
     "q_lora_rank": 32,

@@ -203,10 +203,7 @@ def mended_positions(folder):
 def mended_rows(folder):
     """On transformers' code, Llama 4 would scale a query by its row in the step, not by its position."""
     os.environ["VLLM_GPU_SYNC_CHECK"] = "error"
-    dense = {"num_local_experts": 2, "moe_layers": [], "intermediate_size_mlp": 128, "pad_token_id": 0}
-    build = tiny_models.tiny(
-        "Llama4ForCausalLM", **dense, no_rope_layers=[1, 0], attn_scale=0.5, floor_scale=128
-    )
+    build = tiny_models.DENSE_LLAMA4(floor_scale=128)
     model, engine = build(folder), Engine(folder, compilation=COMPILED, model_impl="transformers")
     wrong = models.changed(model, folder, attn_scale=0.0)
     return engine.outcome(engine.converse(), greedy_gaps, model, positions=wrong)

@@ -54,6 +54,11 @@ def tiny(architecture, shape=DECODER_SHAPE, **fields):
     return partial(save, model_class, model_class.config_class(**deepcopy(shape | fields)))
 
 
+LLAMA4 = partial(tiny, "Llama4ForCausalLM", num_local_experts=2, no_rope_layers=[1, 0], pad_token_id=0)
+# The Transformers backend cannot load its experts.
+DENSE_LLAMA4 = partial(LLAMA4, attn_scale=0.5, moe_layers=[], intermediate_size_mlp=128)
+
+
 def mistral(folder, window=24):
     config = transformers.MistralConfig(**DECODER_SHAPE, sliding_window=window)
     return save(transformers.MistralForCausalLM, config, folder)
